@@ -1,0 +1,96 @@
+"""Trains the lawful model, or its dense control, and prints the held-out bits per byte.
+
+    python train.py -o my-checkpoint [--text my.txt] [--steps 2000]
+    python train.py -o control-128 --control --width 128
+"""
+
+import argparse
+import json
+import math
+from pathlib import Path
+
+import corpus
+import model as models
+import safetensors.torch
+import torch
+from rich.console import Console
+from rich.progress import Progress, TextColumn
+
+from icosa import nn
+
+BATCH, LENGTH = 8, 128
+PEAK_RATE, WARM_UP = 6e-3, 100
+HELD_OUT_LENGTH, HELD_OUT_WINDOWS = 512, 512
+
+
+def as_tokens(text: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(text), dtype=torch.uint8).long()
+
+
+def bits_per_byte(model: torch.nn.Module, text: bytes) -> float:
+    """The float32 loss on evenly spaced windows, each started from zero state."""
+    tokens = as_tokens(text)
+    length = min(HELD_OUT_LENGTH, len(tokens) - 1)
+    windows = tokens.unfold(0, length + 1, length)
+    windows = windows[torch.linspace(0, len(windows) - 1, min(len(windows), HELD_OUT_WINDOWS)).long()]
+    with torch.no_grad():
+        nats = sum(float(nn.log_score(model(part[:, :-1]), part[:, 1:])) * len(part) for part in windows.split(4))
+    return nats / len(windows) / math.log(2)
+
+
+def train(model: torch.nn.Module, text: bytes, steps: int, seed: int, bfloat16: bool) -> None:
+    tokens = as_tokens(text)
+    windows = tokens.unfold(0, min(LENGTH + 1, len(tokens)), 1)
+    order = torch.Generator().manual_seed(seed)
+    optimiser = torch.optim.AdamW(model.parameters(), PEAK_RATE, betas=(0.9, 0.98), weight_decay=0.05, fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda n: min(1, (n + 1) / WARM_UP) * (1 - n / steps))
+    columns = (*Progress.get_default_columns(), TextColumn("{task.fields[loss]:.3f} bits per byte"))
+    with Progress(*columns, console=Console(stderr=True)) as progress:
+        task = progress.add_task("training", total=steps, loss=8.0)
+        smoothed = 8.0
+        for _ in range(steps):
+            batch = windows[torch.randint(len(windows), (BATCH,), generator=order)]
+            with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
+                loss = nn.log_score(model(batch[:, :-1]), batch[:, 1:])
+            optimiser.zero_grad()
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimiser.step()
+            schedule.step()
+            smoothed += 0.05 * (loss.item() / math.log(2) - smoothed)
+            progress.update(task, advance=1, loss=smoothed)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("-o", "--output", type=Path, required=True, help="the checkpoint folder to write")
+    parser.add_argument("--text", type=Path, help="a UTF-8 file (default: the source of Python's standard library)")
+    parser.add_argument("--control", action="store_true", help="train the dense control, which breaks the rules")
+    parser.add_argument("--width", type=int, help="channels (default: 512, or 128 for the control)")
+    parser.add_argument("--depth", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=12_000)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--bfloat16", action="store_true", help="products in bfloat16: faster where the CPU has it")
+    arguments = parser.parse_args()
+    try:
+        training, held_out = corpus.load(arguments.text)
+    except (OSError, UnicodeError) as error:
+        parser.error(f"cannot read the text: {error}")
+    if len(held_out) < 2:
+        parser.error("the text is too short: it needs at least 40 characters")
+
+    torch.manual_seed(arguments.seed)
+    width = arguments.width or (128 if arguments.control else 512)
+    model = (models.control if arguments.control else models.lawful)(width, arguments.depth)
+    arguments.output.mkdir(parents=True, exist_ok=True)
+    train(model, training, arguments.steps, arguments.seed, arguments.bfloat16)
+    if arguments.control:
+        safetensors.torch.save_model(model, str(arguments.output / "model.safetensors"))
+    else:
+        nn.save(model, arguments.output)
+    record = {name: getattr(arguments, name) for name in ("control", "depth", "steps", "seed", "bfloat16")}
+    print(json.dumps(record | {"width": width, "held_out_bpb": round(bits_per_byte(model, held_out), 4)}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,28 @@
+"""PyTorch layers and losses that obey the rules, in training as well as at serving."""
+
+from icosa.nn.checkpoint import load, save
+from icosa.nn.containers import Residual, Sequential, Step
+from icosa.nn.layers import Embedding, Gate, GatedUnit, Head, ReLU, RMSNorm, gate, log_score
+from icosa.nn.quaternion import RoutedLinear, TopKLinear, hamilton
+from icosa.nn.recurrent import CausalConv, Recurrence
+
+__all__ = [
+    "CausalConv",
+    "Embedding",
+    "Gate",
+    "GatedUnit",
+    "Head",
+    "RMSNorm",
+    "ReLU",
+    "Recurrence",
+    "Residual",
+    "RoutedLinear",
+    "Sequential",
+    "Step",
+    "TopKLinear",
+    "gate",
+    "hamilton",
+    "load",
+    "log_score",
+    "save",
+]

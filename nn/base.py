@@ -1,0 +1,28 @@
+"""What every layer shares: arguments that a checkpoint can record, and state that a step function can carry."""
+
+import inspect
+from abc import ABC, abstractmethod
+from typing import Any
+
+from torch import Tensor, nn
+
+
+class Layer(nn.Module):
+    """A module that keeps each constructor argument in the attribute of the same name."""
+
+    def arguments(self) -> dict[str, Any]:
+        parameters = inspect.signature(type(self)).parameters.values()
+        return {p.name: getattr(self, p.name) for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD}
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self.arguments().items())
+
+
+class Stateful(Layer, ABC):
+    """A causal layer. `forward` takes whole sequences `[batch, time, channels]`; `step` takes one position."""
+
+    state_size: int
+
+    @abstractmethod
+    def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """The output for `x [batch, channels]` and the next state `[batch, state_size]`. State starts at zero."""

@@ -1,0 +1,58 @@
+"""Stacks of layers, and the step function that serves one."""
+
+from torch import Tensor, nn
+
+from icosa.nn.base import Stateful
+
+
+class Sequential(nn.Sequential):
+    """Layers applied in order."""
+
+    def join(self, x: Tensor, y: Tensor) -> Tensor:
+        """The container's output, given its input and the output of its last layer."""
+        return y
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = x
+        for layer in self:
+            y = layer(y)
+        return self.join(x, y)
+
+
+class Residual(Sequential):
+    """Layers applied in order, with the input added to the result."""
+
+    def join(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+
+class Step(nn.Module):
+    """One position of a stack: `(x, *states) -> (y, *next_states)`, the form that icosa compiles."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self.state_sizes = [layer.state_size for layer in model.modules() if isinstance(layer, Stateful)]
+
+    def forward(self, x: Tensor, *states: Tensor) -> tuple[Tensor, ...]:
+        following: list[Tensor] = []
+
+        def advance(layer: nn.Module, x: Tensor) -> Tensor:
+            if isinstance(layer, Sequential):
+                y = x
+                for child in layer:
+                    y = advance(child, y)
+                return layer.join(x, y)
+            if isinstance(layer, Stateful):
+                y, state = layer.step(x, states[len(following)])
+                following.append(state)
+                return y
+            if any(isinstance(child, Stateful) for child in layer.modules()):
+                raise ValueError(
+                    f"{type(layer).__name__} holds a stateful layer: put it in an icosa.nn.Sequential or Residual, "
+                    "or write the step function yourself"
+                )
+            result: Tensor = layer(x)
+            return result
+
+        return (advance(self.model, x), *following)
