@@ -1,0 +1,1 @@
+"""Everything that runs or inspects a served program: the NumPy reference, the LLVM emitter and the audit."""

@@ -19,9 +19,16 @@ class Layer(nn.Module):
 
 
 class Stateful(Layer, ABC):
-    """A causal layer. `forward` takes whole sequences `[batch, time, channels]`; `step` takes one position."""
+    """A causal layer. Called with a state it takes one step; without, it runs whole sequences."""
 
     state_size: int
+
+    def forward(self, x: Tensor, state: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
+        return self.sequence(x) if state is None else self.step(x, state)
+
+    @abstractmethod
+    def sequence(self, x: Tensor) -> Tensor:
+        """The outputs for `x [batch, time, channels]`."""
 
     @abstractmethod
     def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:

@@ -44,7 +44,7 @@ class Step(nn.Module):
                     y = advance(child, y)
                 return layer.join(x, y)
             if isinstance(layer, Stateful):
-                y, state = layer.step(x, states[len(following)])
+                y, state = layer(x, states[len(following)])
                 following.append(state)
                 return y
             if any(isinstance(child, Stateful) for child in layer.modules()):

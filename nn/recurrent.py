@@ -23,10 +23,10 @@ class CausalConv(Stateful):
     def _mix(self, delayed: list[Tensor]) -> Tensor:
         y = delayed[0] * self.weight[0]
         for lag in range(1, self.taps):
-            y = torch.addcmul(y, delayed[lag], self.weight[lag])
+            y = y + delayed[lag] * self.weight[lag]
         return y
 
-    def forward(self, x: Tensor) -> Tensor:
+    def sequence(self, x: Tensor) -> Tensor:
         return self._mix([x] + [functional.pad(x, (0, 0, lag, 0))[..., :-lag, :] for lag in range(1, self.taps)])
 
     def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
@@ -69,7 +69,7 @@ class Recurrence(Stateful):
     def gate(self, z: Tensor) -> Tensor:
         return gate(z)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def sequence(self, x: Tensor) -> Tensor:
         rate, value, out = x.to(torch.promote_types(x.dtype, torch.float32)).chunk(3, -1)
         states: Tensor = _Scan.apply(self.gate(rate), value)  # type: ignore[no-untyped-call]
         return self.gate(out) * states

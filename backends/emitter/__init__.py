@@ -1,0 +1,1 @@
+"""One emitter, in Python on llvmlite, for every target."""

@@ -1,0 +1,285 @@
+"""A thin typed layer over llvmlite. It offers integers only, and no way to multiply or divide them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from icosa.ir.types import Array
+
+ALIGNMENT = 64
+
+
+def integer_type(bits: int, lanes: int = 1) -> Any:
+    return ir.IntType(bits) if lanes == 1 else ir.VectorType(ir.IntType(bits), lanes)
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A signed integer, or a vector of them. Python integers and scalars are spread to match the other operand."""
+
+    code: Code
+    raw: Any
+
+    @property
+    def lanes(self) -> int:
+        return int(getattr(self.raw.type, "count", 1))
+
+    @property
+    def bits(self) -> int:
+        return int(getattr(self.raw.type, "element", self.raw.type).width)
+
+    @property
+    def suffix(self) -> str:
+        """The type as the names of intrinsics spell it."""
+        return f"i{self.bits}" if self.lanes == 1 else f"v{self.lanes}i{self.bits}"
+
+    def _new(self, instruction: str, *operands: Any) -> Value:
+        return Value(self.code, getattr(self.code.builder, instruction)(*operands))
+
+    def _matched(self, other: Operand) -> tuple[Value, Value]:
+        if not isinstance(other, Value):
+            return self, self.code.constant(other, self.bits, self.lanes)
+        lanes = max(self.lanes, other.lanes)
+        return self.spread(lanes), other.spread(lanes)
+
+    def _binary(self, instruction: str, other: Operand, *leading: str) -> Value:
+        return self._new(instruction, *leading, *(x.raw for x in self._matched(other)))
+
+    def __add__(self, other: Operand) -> Value:
+        return self._binary("add", other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return self._binary("sub", other)
+
+    def __neg__(self) -> Value:
+        return self.code.constant(0, self.bits, self.lanes) - self
+
+    def __and__(self, other: Operand) -> Value:
+        return self._binary("and_", other)
+
+    def __or__(self, other: Operand) -> Value:
+        return self._binary("or_", other)
+
+    def __xor__(self, other: Operand) -> Value:
+        return self._binary("xor", other)
+
+    def __lshift__(self, other: Operand) -> Value:
+        return self._binary("shl", other)
+
+    def __rshift__(self, other: Operand) -> Value:
+        return self._binary("ashr", other)
+
+    def logical_shift(self, other: Operand) -> Value:
+        return self._binary("lshr", other)
+
+    def __lt__(self, other: Operand) -> Value:
+        return self._binary("icmp_signed", other, "<")
+
+    def __gt__(self, other: Operand) -> Value:
+        return self._binary("icmp_signed", other, ">")
+
+    def equals(self, other: Operand) -> Value:
+        return self._binary("icmp_signed", other, "==")
+
+    def nonzero(self) -> Value:
+        return self._binary("icmp_signed", 0, "!=")
+
+    def has_bit(self, bit: int) -> Value:
+        return (self & 1 << bit).nonzero()
+
+    def choose(self, if_set: Value, otherwise: Operand) -> Value:
+        """Selects by this condition."""
+        a, b = if_set.spread(max(self.lanes, if_set.lanes))._matched(otherwise)
+        return self._new("select", self.raw, a.raw, b.raw)
+
+    def _intrinsic(self, name: str, *rest: Value) -> Value:
+        return self.code.call(f"llvm.{name}.{self.suffix}", self.raw.type, self, *rest)
+
+    def minimum(self, other: Operand) -> Value:
+        a, b = self._matched(other)
+        return a._intrinsic("smin", b)
+
+    def maximum(self, other: Operand) -> Value:
+        a, b = self._matched(other)
+        return a._intrinsic("smax", b)
+
+    def __abs__(self) -> Value:
+        return self._intrinsic("abs", self.code.constant(0, 1))
+
+    def leading_zeros(self) -> Value:
+        return self._intrinsic("ctlz", self.code.constant(0, 1))
+
+    def times(self, factor: int) -> Value:
+        """A product with a constant that is not negative, as shifts and adds."""
+        terms = [self << bit if bit else self for bit in range(factor.bit_length()) if factor >> bit & 1]
+        return sum(terms[1:], terms[0]) if terms else self & 0
+
+    def resized(self, bits: int, signed: bool = True) -> Value:
+        if bits == self.bits:
+            return self
+        widen = "sext" if signed and self.bits > 1 else "zext"
+        return self._new("trunc" if bits < self.bits else widen, self.raw, integer_type(bits, self.lanes))
+
+    def viewed(self, bits: int) -> Value:
+        """The same bits, as lanes of another size."""
+        return self._new("bitcast", self.raw, integer_type(bits, self.bits * self.lanes // bits))
+
+    def lane(self, index: int) -> Value:
+        return self if self.lanes == 1 else self._new("extract_element", self.raw, self.code.constant(index).raw)
+
+    def spread(self, lanes: int) -> Value:
+        if self.lanes == lanes:
+            return self
+        empty = ir.Constant(integer_type(self.bits, lanes), ir.Undefined)
+        return self._new("insert_element", empty, self.raw, self.code.constant(0).raw).shuffled([0] * lanes)
+
+    def shuffled(self, order: Sequence[int] | Array, other: Value | None = None) -> Value:
+        """Lanes of this vector, and past its last lane of `other`."""
+        return self._new("shuffle_vector", self.raw, (other or self).raw, self.code.vector(order).raw)
+
+
+Operand = Value | int
+
+
+def joined(parts: Sequence[Value]) -> Value:
+    """Equal vectors, or scalars, end to end."""
+    code, lanes = parts[0].code, sum(part.lanes for part in parts)
+    if len(parts) > 1 and parts[0].lanes == 1:
+        raw = ir.Constant(integer_type(parts[0].bits, lanes), ir.Undefined)
+        for index, part in enumerate(parts):
+            raw = code.builder.insert_element(raw, part.raw, code.constant(index).raw)
+        return Value(code, raw)
+    level = list(parts)
+    while len(level) > 1:
+        level += level[-1:] * (len(level) % 2)
+        level = [a.shuffled(range(2 * a.lanes), b) for a, b in zip(level[::2], level[1::2], strict=True)]
+    return level[0] if level[0].lanes == lanes else level[0].shuffled(range(lanes))
+
+
+@dataclass(frozen=True, eq=False)
+class Memory:
+    """An address, of integers of `bits`. Indices count elements."""
+
+    code: Code
+    raw: Any
+    bits: int = 32
+
+    def of(self, bits: int) -> Memory:
+        return Memory(self.code, self.raw, bits)
+
+    def __add__(self, index: Operand) -> Memory:
+        if not isinstance(index, Value) and not index:
+            return self
+        offset = index.resized(64) if isinstance(index, Value) else self.code.constant(index, 64)
+        # Byte offsets, since a compiler may scale an index by multiplying.
+        offset = offset << (self.bits // 8).bit_length() - 1
+        return Memory(self.code, self.code.builder.gep(self.raw, [offset.raw], source_etype=ir.IntType(8)), self.bits)
+
+    def load(self, index: Operand = 0, lanes: int = 1) -> Value:
+        address, type_ = (self + index).raw, integer_type(self.bits, lanes)
+        return Value(self.code, self.code.builder.load(address, typ=type_, align=self.bits // 8))
+
+    def store(self, index: Operand, value: Value) -> None:
+        self.code.builder.store(value.raw, (self + index).raw, align=self.bits // 8)
+
+
+class Variable:
+    """A value that changes from one iteration of a loop to the next."""
+
+    def __init__(self, initial: Value) -> None:
+        self.code, self.type = initial.code, initial.raw.type
+        self.slot = self.code.entry.alloca(self.type)
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        return Value(self.code, self.code.builder.load(self.slot, typ=self.type))
+
+    @value.setter
+    def value(self, value: Value) -> None:
+        self.code.builder.store(value.raw, self.slot)
+
+    def advance(self, step: Operand) -> Value:
+        """Its value, before adding `step` to it."""
+        before = self.value
+        self.value = before + step
+        return before
+
+
+class Code:
+    """One function under construction. Its parameters are `pointers` addresses, then integers of the given sizes."""
+
+    def __init__(self, module: Any, name: str, pointers: int, integers: Sequence[int], address_space: int = 0) -> None:
+        parameters = [ir.PointerType(addrspace=address_space)] * pointers + [ir.IntType(bits) for bits in integers]
+        self.module, self.function = module, ir.Function(module, ir.FunctionType(ir.VoidType(), parameters), name)
+        self.function.attributes.add("nounwind")
+        self.entry, self.builder = (ir.IRBuilder(self.function.append_basic_block()) for _ in range(2))
+        self.entry.position_before(self.entry.branch(self.builder.block))
+        self.pointers = [Memory(self, argument) for argument in self.function.args[:pointers]]
+        self.integers = [Value(self, argument) for argument in self.function.args[pointers:]]
+
+    def finish(self) -> None:
+        self.builder.ret_void()
+
+    def constant(self, value: int, bits: int = 32, lanes: int = 1) -> Value:
+        return Value(self, ir.Constant(integer_type(bits, lanes), int(value)))
+
+    def vector(self, values: Sequence[int] | Array, bits: int = 32) -> Value:
+        if len(values) == 1:
+            return self.constant(values[0], bits)
+        return Value(self, ir.Constant(integer_type(bits, len(values)), [int(value) for value in values]))
+
+    def call(self, name: str, result: Any, *operands: Value | Memory) -> Value:
+        raws = [operand.raw for operand in operands]
+        signature = ir.FunctionType(result or ir.VoidType(), [raw.type for raw in raws])
+        return Value(self, self.builder.call(self.module.globals.get(name) or ir.Function(self.module, signature, name), raws))
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        with self.builder.if_then(condition.raw):
+            yield
+
+    @contextmanager
+    def repeat(self) -> Iterator[Variable]:
+        """Runs the body, and again for as long as it leaves its variable set."""
+        again, body = Variable(self.constant(0, 1)), self.function.append_basic_block()
+        self.builder.branch(body)
+        self.builder.position_at_end(body)
+        yield again
+        after = self.function.append_basic_block()
+        self.builder.cbranch(again.value.raw, body, after)
+        self.builder.position_at_end(after)
+
+    @contextmanager
+    def loop(self, stop: Operand, step: Operand = 1, start: Operand = 0) -> Iterator[Value]:
+        """Counts in 64 bits, the size of an address."""
+        first, stop, step = (x.resized(64) if isinstance(x, Value) else self.constant(x, 64) for x in (start, stop, step))
+        counter = Variable(first)
+        with self.when(first < stop), self.repeat() as again:
+            yield counter.value
+            counter.advance(step)
+            again.value = counter.value < stop
+
+
+class Constants:
+    """The one block of read-only data that the emitted code is given."""
+
+    def __init__(self) -> None:
+        self._offsets: dict[bytes, int] = {}
+        self._size = 0
+
+    def add(self, base: Memory, array: Array) -> Memory:
+        content = np.ascontiguousarray(array).tobytes()
+        content += bytes(-len(content) % ALIGNMENT)
+        if content not in self._offsets:
+            self._offsets[content], self._size = self._size, self._size + len(content)
+        return (base.of(8) + self._offsets[content]).of(8 * array.itemsize)
+
+    def content(self) -> bytes:
+        return b"".join(self._offsets) or bytes(ALIGNMENT)

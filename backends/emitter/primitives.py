@@ -1,0 +1,55 @@
+"""The elementwise primitives and top-k, on any machine."""
+
+from collections.abc import Callable
+
+from icosa.backends.emitter.code import Memory, Value, Variable
+from icosa.backends.emitter.machine import Machine
+
+
+def shift_and_add(a: Value, b: Value, bits: int, carry: int = 0) -> Value:
+    """`(a * low bits of b + carry) >> bits`, exactly, in the width of `a`. Each step halves the sum so far."""
+    total = a.code.constant(carry, a.bits)
+    for bit in range(bits):
+        total = b.has_bit(bit).choose(total + a, total) >> 1
+    return total
+
+
+def _product(a: Value, b: Value, shift: int, signed: bool) -> Value:
+    total = shift_and_add(a, b, shift, 1 << shift - 1)
+    return (b < 0).choose(total - a, total) if signed else total
+
+
+ELEMENTWISE: dict[str, Callable[..., Value]] = {
+    "add": Value.__add__,
+    "sub": Value.__sub__,
+    "neg": Value.__neg__,
+    "abs": Value.__abs__,
+    "min": Value.minimum,
+    "max": Value.maximum,
+    "and": Value.__and__,
+    "shl": Value.__lshift__,
+    "shr": Value.__rshift__,
+    "less": lambda a, b: (a < b).resized(32),
+    "equal": lambda a, b: a.equals(b).resized(32),
+    "select": lambda condition, a, b: condition.nonzero().choose(a, b),
+    "headroom": lambda x: x.leading_zeros() - 2,
+    "product": _product,
+    "copy": lambda x, **_: x,
+}
+
+
+def top_k(machine: Machine, row: Memory, size: int, k: int, take: Callable[[Value, Value], None]) -> None:
+    """Calls `take(rank, index)` for the k largest. A value and its complemented index make one key with no ties."""
+    code = machine.code
+    smallest = code.constant(-(1 << 63), 64)
+    previous = Variable(code.constant((1 << 63) - 1, 64))
+
+    def key(position: Value, lanes: int) -> Value:
+        index = code.vector(range(lanes), 64) + position
+        value = row.load(position, lanes).resized(64) << 32 | index ^ 0x7FFFFFFF
+        return value if k == 1 else (value < previous.value).choose(value, smallest)
+
+    with code.loop(k) as rank:
+        previous.value = machine.fold(size, key, Value.maximum, smallest)
+        with machine.once():
+            take(rank, previous.value.resized(32) ^ 0x7FFFFFFF)

@@ -1,0 +1,106 @@
+"""Orders flat vectors into steps, fusing elementwise chains, and gives each buffer its place in the arena."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from icosa.backends.emitter.flat import CONCAT, COPY, MAP, Flattened, Vector
+from icosa.backends.engine import Records
+from icosa.ir.graph import CONST, INPUT, Program
+
+_ALIGNMENT = 16  # words
+
+
+@dataclass
+class Step:
+    """Computes `vector`. A loop first computes the `fused` vectors, position by position, and writes the `stored`."""
+
+    vector: Vector
+    fused: list[Vector] = field(default_factory=list)
+    stored: list[Vector] = field(default_factory=list)
+    scratch: Vector | None = None
+
+    @property
+    def is_scalar(self) -> bool:
+        """Whether it is one register operation, which every thread does for itself and no barrier follows."""
+        return self.vector.elementwise and self.vector.in_register
+
+
+class Schedule:
+    """A `COPY` with a `target` writes into another buffer, or into a record: that is how results leave."""
+
+    def __init__(self, program: Program, flat: Flattened, records: Records) -> None:
+        self._route_results(program, flat, records)
+        self._order = {vector: position for position, vector in enumerate(flat.vectors)}
+        self._users: dict[Vector, set[Vector]] = defaultdict(set)
+        for vector in flat.vectors:
+            for operand in vector.operands:
+                self._users[operand.vector].add(vector)
+        self._pending: set[Vector] = set()
+        self.steps: list[Step] = []
+        for vector in flat.vectors:
+            self._place(vector)
+        self.offsets: dict[Vector, int] = {}
+        self.arena_size = self._allocate(-(-records.states.size // _ALIGNMENT) * _ALIGNMENT)
+
+    @staticmethod
+    def _route_results(program: Program, flat: Flattened, records: Records) -> None:
+        for name, node in records.results.items():
+            flat.add(COPY, node.size, flat.views[node], in_memory=True, target=("outputs", name))
+        # All of the next state is in buffers or registers before any of the old is overwritten.
+        following = {}
+        for state, node in program.states.items():
+            view = flat.views[node]
+            ready = view.vector.op != INPUT and (view.vector.in_register or view.vector.op == CONST)
+            view.vector.in_memory |= not ready
+            following[state] = flat.add(COPY, node.size, view, in_memory=True) if view.vector.op == INPUT else view
+        for state, view in following.items():
+            flat.add(COPY, view.size, view, in_memory=True, target=("states", state.name))
+
+    def _place(self, vector: Vector) -> None:
+        if vector.op == CONCAT:
+            start = 0
+            for part in vector.operands:
+                self._emit(Vector(COPY, part.size, [part], {"target": (vector, start)}, in_memory=True))
+                start += part.size
+        elif vector.elementwise and vector.size > 1 and not vector.in_memory:
+            self._pending.add(vector)
+        elif vector.op not in (CONST, INPUT):
+            self._emit(vector)
+
+    def _emit(self, vector: Vector) -> None:
+        fused, reads = set(), list(vector.operands)
+        for read in reads:
+            if read.vector in self._pending:
+                self._pending.remove(read.vector)
+                fused.add(read.vector)
+                reads.extend(read.vector.operands)
+        inside = fused | {vector}
+        step = Step(vector, sorted(fused, key=self._order.__getitem__))
+        step.stored = [x for x in step.fused if not self._users[x] <= inside]
+        if vector.op == MAP:
+            step.scratch = Vector("scratch", vector.details["kernel"].scratch_size, in_memory=True)
+        for x in step.stored:
+            x.in_memory = True
+        self.steps.append(step)
+
+    def _allocate(self, start: int) -> int:
+        """First fit. A buffer is free once a barrier has followed its last reader."""
+        last_use: dict[Vector, int] = {}
+        for number, step in enumerate(self.steps):
+            for vector in (step.vector, *step.fused):
+                last_use.update((operand.vector, number) for operand in vector.operands)
+        live: dict[Vector, tuple[int, int]] = {}
+        end = start
+        for number, step in enumerate(self.steps):
+            written = step.vector.details.get("target", (step.vector,))[0]
+            for vector in (written, *step.stored, step.scratch):
+                if isinstance(vector, Vector) and not vector.in_register and vector not in self.offsets:
+                    size, offset = -(-vector.size // _ALIGNMENT) * _ALIGNMENT, start
+                    for low, high in sorted(live.values()):
+                        if offset + size > low:
+                            offset = high
+                    self.offsets[vector], live[vector] = offset, (offset, offset + size)
+                    end = max(end, offset + size)
+            if not step.is_scalar:
+                live = {vector: span for vector, span in live.items() if last_use.get(vector, 0) > number}
+        return end

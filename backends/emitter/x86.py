@@ -1,0 +1,106 @@
+"""Table reads on x86: word permutes on AVX-512, byte shuffles on AVX2."""
+
+import numpy as np
+
+from icosa.backends.emitter.code import Memory, Value, joined
+from icosa.backends.emitter.maps import bit_fields, negated_components
+from icosa.backends.emitter.tiled import TiledKernel
+from icosa.ir import kernel
+from icosa.ir.types import Array
+
+
+def _instruction(name: str, first: Value, *rest: Value) -> Value:
+    return first.code.call(f"llvm.x86.{name}", first.raw.type, first, *rest)
+
+
+def _shuffle_bytes(table: Value, index: Value) -> Value:
+    return _instruction("avx512.pshuf.b.512" if table.lanes == 64 else "avx2.pshuf.b", table, index)
+
+
+class _X86Kernel(TiledKernel):
+    def plane_lookup(self, plane: Memory, order: list[int]) -> Value:
+        index = plane.code.vector([-1 if word < 0 else 2 * word + byte for word in order for byte in (0, 1)], 8)
+        return _shuffle_bytes(joined([plane.load(0, 8)] * (self.lanes // 8)).viewed(8), index).viewed(16)
+
+
+class Avx512Kernel(_X86Kernel):
+    """Each component has its own table of 64 words, in two registers. One permute reads it for 32 blocks.
+
+    A record is 32 words (axis, axis, shift) and four 32-bit masks: 20 bits a block.
+    """
+
+    lanes, table_size, record_size = 32, 4 * kernel.TABLE_SIZE, 80
+
+    def pack(self, codes: Array) -> Array:
+        first, second, negative, opposed, m, shift = kernel.decode(codes)
+        words = bit_fields((first, 6), (second, 6), (shift, 4)).astype("<u2").view(np.uint8)
+        masks = [np.packbits(bits != 0, -1, "little") for bits in (negative, opposed, m & 2, m & 1)]
+        return np.hstack([words, *masks])
+
+    def store_table(self, planes: list[Memory], table: Memory) -> None:
+        lane = np.arange(32)
+        for start in (0, 32):
+            entries = self.table_entries(planes, range(start, start + 32))
+            for c in range(self.components):
+                order = (lane ^ c) + 32 * (kernel.COMPONENT_SIGNS[c, lane & 3] < 0)
+                table.store(c * kernel.TABLE_SIZE + start, entries.shuffled(order, -entries))
+
+    def terms(self, record: Memory, table: Memory) -> tuple[list[Value], Value, Value]:
+        word = record.of(16).load(0, 32)
+        negative, opposed, high, low = (record.of(32).load(16 + mask).viewed(1) for mask in range(4))
+        terms = []
+        for c in range(self.components):
+            lower, upper = (table.load(c * kernel.TABLE_SIZE + start, 32) for start in (0, 32))
+            v1, v2 = (_instruction("avx512.vpermi2var.hi.512", lower, i, upper) for i in (word, word.logical_shift(6)))
+            term = (v1 << 2) + opposed.choose(-v2, v2) >> word.logical_shift(12)
+            terms.append(negative.choose(-term, term))
+        return terms, high, low
+
+
+class Avx2Kernel(_X86Kernel):
+    """A byte shuffle has 16 entries, so it picks the coset, and two conditional swaps apply its unit.
+
+    A record is 32 index bytes, for g1 and g2 of 16 blocks, and 16 words of signs, mantissa and shift.
+    """
+
+    lanes, table_size, record_size = 16, kernel.TABLE_SIZE, 64
+
+    def pack(self, codes: Array) -> Array:
+        first, second, negative, opposed, m, shift = kernel.decode(codes)
+        axes = np.stack([first.reshape(-1, 2, 8), second.reshape(-1, 2, 8)], 2).reshape(-1, 32)
+        signs = negated_components(first), negated_components(second) ^ 15 * opposed
+        # The lowest bit is always set: vpsignw would take a zero word to mean zero.
+        words = bit_fields((m * 0 + 1, 1), (shift, 4), (m, 2), (negative, 1), (signs[0], 4), (signs[1], 4))
+        return np.hstack([axes >> 2 | (axes & 3) << 5, words.astype("<u2").view(np.uint8)])
+
+    def store_table(self, planes: list[Memory], table: Memory) -> None:
+        for unit in range(4):
+            entries = self.table_entries(planes, range(unit, kernel.TABLE_SIZE, 4)).viewed(8)
+            table.store(16 * unit, entries.shuffled(np.arange(32).reshape(16, 2).T.ravel()).viewed(16))
+
+    def terms(self, record: Memory, table: Memory) -> tuple[list[Value], Value, Value]:
+        index, word = record.load(0, 32), record.of(16).load(16, 16)
+        swaps = [(index.viewed(16) << 2 - bit).viewed(8) < 0 for bit in (0, 1)]
+        halves = []
+        for byte in (0, 1):
+            read = [_shuffle_bytes(joined([table.of(8).load(32 * u + 16 * byte, 16)] * 2), index) for u in range(4)]
+            for bit, swap in enumerate(swaps):
+                read = [swap.choose(read[u ^ 1 << bit], read[u]) for u in range(4)]
+            halves.append(read)
+
+        def signed(value: Value, bit: int) -> Value:
+            return _instruction("avx2.psign.w", value, word << 15 - bit)
+
+        pairs = word.viewed(32)
+        even_shift, odd_shift = (pairs >> 1 & 15) + 16, pairs >> 17 & 15
+        unpack = np.array([[byte, 32 + byte] for byte in (*range(8), *range(16, 24))]).ravel()
+        terms = []
+        for c in range(self.components):
+            v1, v2 = (halves[0][c].shuffled(unpack + start, halves[1][c]).viewed(16) for start in (0, 8))
+            both = ((signed(v1, 8 + c) if c else v1) << 2) + signed(v2, 12 + c)
+            even, odd = both.viewed(32) << 16 >> even_shift, both.viewed(32) >> odd_shift
+            terms.append(signed(even.viewed(16).shuffled([i + 16 * (i & 1) for i in range(16)], odd.viewed(16)), 7))
+        return terms, word << 9 >> 15, word << 10 >> 15
+
+    def add_if(self, condition: Value, total: Value, term: Value) -> Value:
+        return total + (term & condition)

@@ -1,0 +1,162 @@
+"""Converters for sums of products and sliding windows. Every contraction becomes the IR's one batched `matmul`."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from icosa.frontend.converters import Call, UnsupportedError, converts
+from icosa.frontend.onnx_layout import pad
+from icosa.ir import build
+from icosa.ir.graph import Node, constant, make
+from icosa.ir.types import Array
+
+
+class _Term(NamedTuple):
+    """A tensor with a label for each axis."""
+
+    node: Node
+    labels: list[Hashable]
+
+    def arranged(self, *groups: list[Hashable]) -> Node:
+        """One axis for each group of labels."""
+        order = [self.labels.index(label) for group in groups for label in group]
+        sizes = [math.prod(self.node.shape[self.labels.index(label)] for label in group) for group in groups]
+        return build.reshape(build.transpose(self.node, *order), *sizes)
+
+    def summed(self, needed: Sequence[Hashable]) -> "_Term":
+        """Without the labels that nothing needs, and without unit axes, which only broadcast."""
+        node = build.reduce_sum(self.node, [axis for axis, label in enumerate(self.labels) if label not in needed])
+        kept = [(label, n) for label, n in zip(self.labels, node.shape, strict=True) if n != 1]
+        return _Term(build.reshape(node, *(n for _, n in kept)), [label for label, _ in kept])
+
+
+def _pair(a: _Term, b: _Term, needed: list[Hashable]) -> _Term:
+    a, b = a.summed(a.labels), b.summed(b.labels)
+    a, b = a.summed(needed + b.labels), b.summed(needed + a.labels)
+    shared = [label for label in a.labels if label in b.labels]
+    batch, inner = [x for x in shared if x in needed], [x for x in shared if x not in needed]
+    rows, columns = ([label for label in term.labels if label not in shared] for term in (a, b))
+    sizes = dict(zip(a.labels + b.labels, a.node.shape + b.node.shape, strict=True))
+    result = make("matmul", a.arranged(batch, rows, inner), b.arranged(batch, inner, columns))
+    labels = batch + rows + columns
+    return _Term(build.reshape(result, *(sizes[label] for label in labels)), labels)
+
+
+def _contract(terms: list[_Term], output: list[Hashable]) -> Node:
+    """Einstein summation. Constants meet first, so that they fold into one stage of weights."""
+    terms = sorted(terms, key=lambda term: term.node.data is None)
+    result = terms.pop(0)
+    while terms:
+        other = terms.pop(0)
+        needed = output + [label for term in terms for label in term.labels]
+        result = _pair(other, result, needed) if result.node.data is not None else _pair(result, other, needed)
+    result = result.summed(output)
+    return result.arranged(*([label] if label in result.labels else [] for label in output))
+
+
+def _matmul(a: Node, b: Node) -> Node:
+    left: list[Hashable] = [*range(2 - len(a.shape), 0), "m", "k"][-len(a.shape) :]
+    right: list[Hashable] = [*range(2 - len(b.shape), 0), "k", "n"] if len(b.shape) > 1 else ["k"]
+    if a.shape[-1] != b.shape[right.index("k")]:
+        raise ValueError(f"{a.type} and {b.type} do not fit")
+    output: list[Hashable] = [*range(2 - max(len(a.shape), len(b.shape)), 0), *(x for x in "mn" if x in left + right)]
+    return _contract([_Term(a, left), _Term(b, right)], output)
+
+
+@converts("MatMul")
+def _matmul_op(call: Call) -> Node:
+    return _matmul(call[0], call[1])
+
+
+@converts("Gemm")
+def _gemm(call: Call) -> Node:
+    def scaled(x: Node, attribute: str) -> Node:
+        return x if call.get(attribute, 1.0) == 1 else x * float(call.get(attribute))
+
+    a, b = (build.transpose(call[i], 1, 0) if call.get(flag) else call[i] for i, flag in enumerate(("transA", "transB")))
+    y, bias = scaled(_matmul(a, b), "alpha"), call.optional(2)
+    return y + scaled(bias, "beta") if bias else y
+
+
+@converts("Einsum")
+def _einsum(call: Call) -> Node:
+    inputs, arrow, output = call.get("equation").replace(" ", "").replace("...", ".").partition("->")
+
+    def labels(letters: str, rank: int) -> list[Hashable]:
+        return [x for letter in letters for x in (range(len(letters) - 1 - rank, 0) if letter == "." else letter)]
+
+    terms = [_Term(x, labels(part, len(x.shape))) for x, part in zip(call.operands, inputs.split(","), strict=True)]
+    if any(len(set(term.labels)) < len(term.labels) for term in terms):
+        raise UnsupportedError("a diagonal")
+    if not arrow:
+        output = "." + "".join(sorted(letter for letter in inputs if letter.isalpha() and inputs.count(letter) == 1))
+    hidden = max(sum(isinstance(label, int) for label in term.labels) for term in terms)
+    return _contract(terms, labels(output, len(output) - 1 + hidden))
+
+
+def _window_indices(call: Call, x: Node, kernel: Sequence[int]) -> list[Array]:
+    """For each spatial axis, the position `[outputs, taps]` that each tap reads. Padding lies outside the axis."""
+    count, mode = len(kernel), call.get("auto_pad", "NOTSET")
+    if call.get("ceil_mode") or call.results > 1:
+        raise UnsupportedError("ceil_mode, or the indices of a maximum")
+    indices = []
+    for axis, (size, taps) in enumerate(zip(x.shape[2:], kernel, strict=True)):
+        stride, dilation = (call.get(name, [1] * count)[axis] for name in ("strides", "dilations"))
+        reach = dilation * (taps - 1) + 1
+        before, after = call.get("pads", [0] * 2 * count)[axis::count]
+        if mode.startswith("SAME"):
+            total = max(0, (size - 1) // stride * stride + reach - size)
+            before = (total + (mode == "SAME_LOWER")) // 2
+            after = total - before
+        indices.append(np.arange(-before, size + after - reach + 1, stride)[:, None] + dilation * np.arange(taps))
+    return indices
+
+
+def _windows(x: Node, indices: list[Array], repeat_edges: bool = False) -> Node:
+    """`[batch, channels, outputs, taps, outputs, taps, ...]`. Padding is zero, or repeats a tap inside the window."""
+    shifted = []
+    for axis, index in enumerate(indices, 2):
+        size = x.shape[axis]
+        if repeat_edges:
+            inside = (index >= 0) & (index < size)
+            shifted.append(np.where(inside, index, np.take_along_axis(index, inside.argmax(1)[:, None], 1)))
+        else:
+            before = max(0, -int(index.min()))
+            x = pad(x, axis, before, max(0, int(index.max()) + 1 - size), constant(0.0))
+            shifted.append(index + before)
+    for axis, index in reversed(list(enumerate(shifted, 2))):
+        x = build.take(x, index, axis)
+    return x
+
+
+@converts("Conv")
+def _conv(call: Call) -> Node:
+    x, weights, bias, groups = call[0], call[1], call.optional(2), call.get("group", 1)
+    spatial = range(len(x.shape) - 2)
+    windows = _windows(x, _window_indices(call, x, weights.shape[2:]))
+    windows = build.reshape(windows, x.shape[0], groups, -1, *windows.shape[2:])
+    y = _contract(
+        [
+            _Term(windows, ["n", "g", "i", *((kind, axis) for axis in spatial for kind in ("out", "tap"))]),
+            _Term(build.reshape(weights, groups, -1, *weights.shape[1:]), [*"goi", *(("tap", a) for a in spatial)]),
+        ],
+        ["n", "g", "o", *(("out", axis) for axis in spatial)],
+    )
+    y = build.reshape(y, x.shape[0], -1, *y.shape[3:])
+    return y + build.reshape(bias, -1, *(1 for _ in spatial)) if bias else y
+
+
+@converts("MaxPool", "AveragePool")
+def _pool(call: Call) -> Node:
+    x = call[0]
+    indices = _window_indices(call, x, call.get("kernel_shape"))
+    taps = range(3, 2 + 2 * len(indices), 2)
+    if call.op == "MaxPool":
+        y = build.reduce_max(_windows(x, indices, repeat_edges=True), taps)
+    else:
+        ones = constant(np.ones((1, 1, *x.shape[2:])))
+        counts = build.reduce_sum(_windows(ones, indices, call.get("count_include_pad")), taps)
+        y = build.reduce_sum(_windows(x, indices), taps) / counts
+    return build.reshape(y, *x.shape[:2], *y.shape[2::2])

@@ -1,0 +1,162 @@
+"""From PyTorch to ONNX, guarding against the exports that would be silently wrong."""
+
+import contextlib
+import importlib
+import inspect
+import io
+import logging
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+import safetensors.torch
+import torch
+
+from icosa import nn
+from icosa.ir.errors import IcosaError, first_line
+from icosa.nn.base import Stateful
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter logs, warns and prints whole graphs, even when it succeeds."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
+
+
+@contextlib.contextmanager
+def _evaluating(module: torch.nn.Module) -> Iterator[None]:
+    modes = {layer: layer.training for layer in module.modules()}
+    module.eval()
+    try:
+        yield
+    finally:
+        for layer, training in modes.items():
+            layer.training = training
+
+
+@contextlib.contextmanager
+def _explained(failure: str) -> Iterator[None]:
+    """User code and the exporter can raise anything."""
+    try:
+        yield
+    except IcosaError:
+        raise
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise IcosaError(f"{failure}: {' '.join(str(cause).split())[:400] or first_line(cause)}") from error
+
+
+def _to_onnx(program: torch.export.ExportedProgram, inputs: Sequence[str] | None, outputs: list[str] | None) -> Any:
+    signature = program.run_decompositions({}).graph_signature
+    if changed := [*signature.buffers_to_mutate.values(), *signature.user_inputs_to_mutate.values()]:
+        raise IcosaError(
+            f"the module changes {changed[0]} in place, which an export would drop: "
+            "take state as an input X and return it as next_X"
+        )
+    spec = program.call_spec.out_spec
+    if outputs is None:
+        count = len(signature.user_outputs)
+        keyed = spec.type is dict and len(spec.context) == count
+        numbered = ["output"] if count == 1 else [f"output_{i}" for i in range(count)]
+        outputs = list(map(str, spec.context)) if keyed else list(getattr(spec.type, "_fields", numbered))
+    exported = torch.onnx.export(program, input_names=inputs, output_names=outputs, optimize=False, verbose=False)
+    assert exported is not None
+    return exported.model_proto
+
+
+def _default_example(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """An input for a stack of icosa.nn layers, from the first one that knows its width."""
+    for layer in module.modules() if type(module).__module__.startswith("icosa.nn") else ():
+        if isinstance(layer, nn.Embedding):
+            return {"token": torch.zeros(2, dtype=torch.int64)}
+        if isinstance(layer, nn.GatedUnit):
+            break
+        if width := getattr(layer, "in_features", None) or getattr(layer, "features", None):
+            return {"x": torch.zeros(2, width * (3 if isinstance(layer, nn.Recurrence) else 1))}
+    raise IcosaError(f"{type(module).__name__} needs example inputs, to give its inputs their shapes")
+
+
+def _named_examples(module: torch.nn.Module, examples: Any) -> dict[str, torch.Tensor]:
+    if examples is None:
+        return _default_example(module)
+    if not isinstance(examples, Mapping):
+        values = list(examples) if isinstance(examples, tuple | list) else [examples]
+        parameters = inspect.signature(module.forward).parameters.values()
+        names = [p.name for p in parameters if p.kind is not p.VAR_POSITIONAL and p.kind is not p.KEYWORD_ONLY]
+        names += [f"input_{i}" for i in range(len(names), len(values))]
+        examples = dict(zip(names, values, strict=False))
+    order = list(inspect.signature(module.forward).parameters)
+    names = sorted(examples, key=order.index) if set(examples) <= set(order) else list(examples)
+    return {name: torch.as_tensor(examples[name]) for name in names}
+
+
+def _trace(module: torch.nn.Module, tensors: tuple[torch.Tensor, ...]) -> torch.export.ExportedProgram:
+    """Traces with a dynamic batch if the module allows one. An example of one row would freeze it, so it is doubled."""
+    with contextlib.suppress(Exception):
+        doubled = tuple(torch.cat([x, x]) if x.shape[:1] == (1,) else x for x in tensors)
+        shapes = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
+        for x in doubled:
+            shapes[x] = {0: torch.export.Dim.DYNAMIC} if x.ndim else {}
+        return torch.export.export(module, doubled, dynamic_shapes=shapes)  # type: ignore[arg-type]
+    return torch.export.export(module, tensors)
+
+
+def export_module(module: Any, examples: Any = None) -> onnx.ModelProto:
+    """A stack of icosa.nn layers with state is exported as its step function."""
+    if not isinstance(module, torch.nn.Module):
+        raise IcosaError(f"a model is a path or a torch.nn.Module, not {type(module).__name__}")
+    with _explained("PyTorch could not export the module"), _quiet(), _evaluating(module):
+        inputs, outputs = _named_examples(module, examples), None
+        stack = isinstance(module, nn.Sequential | Stateful)
+        if stack and (step := nn.Step(module)).state_sizes:
+            ((name, x),) = inputs.items()
+            x = x[:, 0] if x.ndim > 1 + x.is_floating_point() else x  # one position of a sequence
+            states = {f"state_{i}": torch.zeros(len(x), size) for i, size in enumerate(step.state_sizes)}
+            module, inputs, outputs = step, {name: x, **states}, ["output", *(f"next_{name}" for name in states)]
+        model: onnx.ModelProto = _to_onnx(_trace(module, tuple(inputs.values())), list(inputs), outputs)
+        return model
+
+
+def export_checkpoint(folder: Path) -> onnx.ModelProto:
+    with _explained(f"cannot load the checkpoint {folder}"):
+        module = nn.load(folder)
+    return export_module(module)
+
+
+def export_saved_program(path: Path) -> onnx.ModelProto:
+    with _explained(f"cannot load {path}"), _quiet():
+        model: onnx.ModelProto = _to_onnx(torch.export.load(path), None, None)
+        return model
+
+
+def export_factory(weights: Path, factory: str) -> onnx.ModelProto:
+    """`factory` is `module:function`. The function returns the model, or the model and its example inputs."""
+    module_name, _, function = factory.rpartition(":")
+    if not module_name:
+        raise IcosaError(f"a factory is written module:function, not {factory!r}")
+    sys.path.insert(0, str(Path.cwd()))
+    try:
+        with _explained(f"the factory {factory} failed"):
+            made = getattr(importlib.import_module(module_name), function)()
+    finally:
+        sys.path.pop(0)
+    module, examples = made if isinstance(made, tuple) else (made, None)
+    with _explained(f"cannot load {weights} into the model from {factory}"):
+        weights = weights / "model.safetensors" if weights.is_dir() else weights
+        if weights.suffix.lower() == ".safetensors":
+            safetensors.torch.load_model(module, weights)
+        else:
+            module.load_state_dict(torch.load(weights, map_location="cpu", weights_only=True))
+    return export_module(module, examples)

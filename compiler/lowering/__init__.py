@@ -1,0 +1,1 @@
+"""From float IR to the integer primitives."""

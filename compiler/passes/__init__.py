@@ -1,0 +1,1 @@
+"""Passes over float IR. Each takes a valid program and gives one."""

@@ -1,0 +1,38 @@
+"""Folds every constant, and merges nodes that compute the same thing."""
+
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
+
+import numpy as np
+
+from icosa.ir import build
+from icosa.ir.graph import Node, Program, fold, make
+
+
+def _plain(node: Node) -> Node:
+    """A move that keeps every element in order is a reshape, and a product with 1 is nothing."""
+    if node.rearranges and node.op != "reshape" and node.size == (x := node.inputs[0]).size:
+        with suppress(IndexError):  # the verifier of the served program reports a bad index
+            if np.array_equal(node.rearrange(build.positions(x)), build.positions(node)):
+                return build.reshape(x, *node.shape)
+    if node.op == "mul":
+        for x, factor in (node.inputs, node.inputs[::-1]):
+            if x.type == node.type and factor.data is not None and (factor.array == 1).all():
+                return x
+    return node
+
+
+def simplify(program: Program, stage: str) -> Program:
+    known: dict[Hashable, Node] = {}
+
+    def merged(node: Node, operands: list[Node], _: Mapping[Node, Node]) -> Node:
+        if node.inputs:
+            node = _plain(fold(make(node.op, *operands, **node.attributes)))
+        if node.data is not None:
+            twin = known.setdefault((node.type, hash(node.array.tobytes())), node)
+            return twin if twin is node or twin.array.tobytes() == node.array.tobytes() else node
+        if not node.inputs or node.op == "opaque":
+            return node
+        return known.setdefault((node.op, node.inputs, *sorted(node.attributes.items())), node)
+
+    return program.rewrite(stage, merged)

@@ -1,0 +1,104 @@
+"""The artifact: one safetensors file with packed weights, the served IR, a manifest and a checksum of all of it."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from icosa.geometry.alphabet import EXPONENT_BITS
+from icosa.ir import files
+from icosa.ir.errors import IcosaError, first_line
+from icosa.ir.graph import Node, Program
+from icosa.ir.text import external_constants, parse_program, print_program
+from icosa.ir.types import ICOSIAN, Array, Bounds, Type
+from icosa.ir.verify import verify_served
+
+FORMAT = 1
+_UNSIGNED = "0" * 64
+_CHECKSUM = re.compile(rb'"icosa":"\{\\"checksum\\": \\"([0-9a-f]{64})')
+
+
+def narrowest(bounds: Bounds) -> type[np.signedinteger[Any]]:
+    """The smallest signed type that holds a range."""
+    fits = (kind for kind in (np.int8, np.int16) if np.iinfo(kind).min <= bounds[0] and bounds[1] <= np.iinfo(kind).max)
+    return next(fits, np.int32)
+
+
+def pack(node: Node) -> Array:
+    """A constant as stored. Blocks are 16-bit words of (g1, g2, m), followed by a bit plane for each bit of e."""
+    if node.dtype != ICOSIAN:
+        return np.ascontiguousarray(node.array, narrowest(node.bounds))
+    codes = node.array.ravel()
+    planes = [np.packbits((codes >> 16 + bit & 1).astype(np.uint8)) for bit in range(EXPONENT_BITS)]
+    return np.concatenate([codes.astype("<u2").view(np.uint8), *planes])
+
+
+def _unpack(stored: Array, type_: Type) -> Array:
+    if type_.dtype != ICOSIAN:
+        return stored
+    codes = stored[: 2 * type_.size].view("<u2").astype(np.uint32)
+    for bit, plane in enumerate(stored[2 * type_.size :].reshape(EXPONENT_BITS, -1)):
+        codes |= np.unpackbits(plane)[: type_.size].astype(np.uint32) << 16 + bit
+    return codes
+
+
+def _checksum(content: bytes, span: tuple[int, int]) -> bytes:
+    digest = hashlib.sha256(content[: span[0]] + _UNSIGNED.encode())
+    digest.update(memoryview(content)[span[1] :])
+    return digest.hexdigest().encode()
+
+
+@dataclass(frozen=True)
+class Artifact:
+    program: Program
+    manifest: dict[str, Any]
+
+    @cached_property
+    def text(self) -> str:
+        return print_program(self.program)
+
+    @cached_property
+    def tensors(self) -> dict[str, Array]:
+        return {f"@{name}": pack(node) for name, node in external_constants(self.program).items()}
+
+    @cached_property
+    def program_hash(self) -> str:
+        """Identifies what is computed, whatever the manifest says."""
+        digest = hashlib.sha256(self.text.encode())
+        for tensor in self.tensors.values():
+            digest.update(tensor.data)
+        return digest.hexdigest()
+
+    def to_bytes(self) -> bytes:
+        header = {"checksum": _UNSIGNED, "format": FORMAT, "manifest": self.manifest, "ir": self.text}
+        content = safetensors.numpy.save(self.tensors, {"icosa": json.dumps(header, allow_nan=False)})
+        start = content.index(_UNSIGNED.encode())
+        return content[:start] + _checksum(content, (start, start + 64)) + content[start + 64 :]
+
+    def save(self, path: files.PathLike) -> None:
+        files.write_atomically(path, self.to_bytes())
+
+    @staticmethod
+    def load(path: files.PathLike) -> "Artifact":
+        content = files.read_bytes(path)
+        stamp = _CHECKSUM.search(content, 0, 256)
+        if not stamp:
+            raise IcosaError(f"{path} is not an icosa artifact, or its header is damaged")
+        if _checksum(content, stamp.span(1)) != stamp[1]:
+            raise IcosaError(f"{path} is truncated or altered: its checksum does not match")
+        try:
+            length = int.from_bytes(content[:8], "little")
+            header = json.loads(json.loads(content[8 : 8 + length])["__metadata__"]["icosa"])
+            if header["format"] != FORMAT:
+                raise IcosaError(f"it has format {header['format']}, and this version reads {FORMAT}: upgrade icosa")
+            tensors = safetensors.numpy.load(content)
+            program = parse_program(header["ir"], lambda name, type_: _unpack(tensors[f"@{name}"], type_))
+            verify_served(program)
+            return Artifact(program, header["manifest"])
+        except (IcosaError, KeyError, ValueError, safetensors.SafetensorError) as error:
+            raise IcosaError(f"cannot load {path}: {first_line(error)}") from None

@@ -1,0 +1,82 @@
+"""Shorthands for building nodes."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from icosa.ir.graph import Node, Operand, constant, make
+from icosa.ir.types import Array, Shape
+
+
+def _ints(values: Iterable[int]) -> Shape:
+    return tuple(int(value) for value in values)
+
+
+def reshape(x: Node, *shape: int) -> Node:
+    """One size may be -1."""
+    rest = x.size // max(1, math.prod(n for n in shape if n != -1))
+    return make("reshape", x, shape=_ints(rest if n == -1 else n for n in shape))
+
+
+def transpose(x: Node, *order: int) -> Node:
+    return make("transpose", x, order=_ints(order))
+
+
+def move_axis(x: Node, source: int, destination: int) -> Node:
+    order = list(range(len(x.shape)))
+    order.insert(destination % len(order), order.pop(source))
+    return transpose(x, *order)
+
+
+def broadcast(x: Node, shape: Sequence[int]) -> Node:
+    return make("broadcast", x, shape=_ints(shape))
+
+
+def sliced(x: Node, axis: int, start: int, stop: int) -> Node:
+    return make("slice", x, axis=int(axis), start=int(start), stop=int(stop))
+
+
+def concat(parts: Sequence[Node], axis: int) -> Node:
+    return make("concat", *([part for part in parts if part.size] or parts), axis=int(axis))
+
+
+def take(x: Node, index: Node | Array, axis: int = 0) -> Node:
+    return make("take", x, index if isinstance(index, Node) else constant(index), axis=int(axis))
+
+
+def select_elements(x: Node, index: Array) -> Node:
+    """The elements of `x` at the flat positions `index`."""
+    first = int(index.flat[0])
+    if np.array_equal(index.ravel(), first + np.arange(index.size)):
+        return reshape(x if index.size == x.size else sliced(reshape(x, -1), 0, first, first + index.size), *index.shape)
+    return take(reshape(x, -1), index)
+
+
+def reduce_sum(x: Node, axes: Iterable[int]) -> Node:
+    return make("reduce_sum", x, axes=_ints(axes))
+
+
+def reduce_max(x: Node, axes: Iterable[int]) -> Node:
+    return make("reduce_max", x, axes=_ints(axes))
+
+
+def select(condition: Node, a: Operand, b: Operand) -> Node:
+    return make("select", condition, a, b)
+
+
+def minimum(a: Node, b: Operand) -> Node:
+    return make("min", a, b)
+
+
+def maximum(a: Node, b: Operand) -> Node:
+    return make("max", a, b)
+
+
+def clamp(x: Node, low: Operand, high: Operand) -> Node:
+    return minimum(maximum(x, low), high)
+
+
+def positions(x: Node) -> Array:
+    """The flat position of each element of `x`, in its shape."""
+    return np.arange(x.size).reshape(x.shape)

@@ -1,0 +1,45 @@
+"""Reading and writing users' files."""
+
+import os
+import secrets
+from pathlib import Path
+
+from icosa.ir.errors import IcosaError
+
+PathLike = str | os.PathLike[str]
+
+
+def read_bytes(path: PathLike) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise IcosaError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_text(path: PathLike) -> str:
+    """UTF-8 text, without a byte-order mark and with `\\n` line ends."""
+    try:
+        return Path(path).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise IcosaError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise IcosaError(f"{path} is not UTF-8 text (byte {error.start})") from None
+
+
+def write_atomically(path: PathLike, content: bytes) -> None:
+    """The file holds all of `content` afterwards, or is as it was."""
+    target = Path(path).resolve()
+    temporary = target.parent / f".icosa-{secrets.token_hex(8)}.tmp"
+    if target.exists() and not target.is_file():
+        raise IcosaError(f"cannot write {path}: it is not a regular file")
+    try:
+        try:
+            with temporary.open("xb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(target)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        raise IcosaError(f"cannot write {path}: {error.strerror}") from None

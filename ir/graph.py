@@ -1,0 +1,296 @@
+"""Nodes and programs. A node is an op and the one value that it gives; nodes are never changed once built."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from icosa.ir.errors import IRError
+from icosa.ir.ops import ELEMENTWISE, LAYOUT, OPS, align_rank, require
+from icosa.ir.types import F32, I32, ICOSIAN, LIMIT, Array, Attributes, Bounds, Location, Shape, Type
+
+CONST, INPUT = "const", "input"
+# Ops that a rule must see even when their operands are weights, as in softmax(parameter).
+_JUDGED = frozenset({"exp", "sigmoid", "tanh", "softplus", "erf", "opaque"})
+_serials = itertools.count()
+_location: ContextVar[Location | None] = ContextVar("location", default=None)
+
+
+@contextmanager
+def at(location: Location | None) -> Iterator[None]:
+    """Nodes built inside come from `location`."""
+    token = _location.set(location)
+    try:
+        yield
+    finally:
+        _location.reset(token)
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    """Operators build further nodes, so a lowering reads as the arithmetic that it stands for."""
+
+    op: str
+    inputs: tuple[Node, ...]
+    attributes: Attributes
+    type: Type
+    name: str = ""
+    data: Array | None = None  # of a constant, unless its weights are missing
+    proven: Bounds | None = None  # the range of an integer, where that is known
+    location: Location = field(default_factory=lambda: _location.get() or Location())
+    serial: int = field(default_factory=_serials.__next__)
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def size(self) -> int:
+        return self.type.size
+
+    @property
+    def dtype(self) -> str:
+        return self.type.dtype
+
+    @property
+    def array(self) -> Array:
+        if self.data is None:
+            raise IRError(f"{self.name or self.op} is not a known constant")
+        return self.data
+
+    @property
+    def bounds(self) -> Bounds:
+        if self.proven is None:
+            raise IRError(f"the range of {self.name or self.op} is not proved")
+        return self.proven
+
+    @property
+    def elementwise(self) -> bool:
+        return self.op in OPS and OPS[self.op].kind == ELEMENTWISE
+
+    @property
+    def rearranges(self) -> bool:
+        """Whether each element is a fixed element of the first operand."""
+        if self.op in ("take", "take_along"):
+            return self.inputs[1].data is not None
+        return self.op in OPS and OPS[self.op].kind == LAYOUT and self.op != "concat"
+
+    def rearrange(self, array: Array) -> Array:
+        """What this node, which `rearranges`, makes of `array` as its first operand."""
+        return np.asarray(self.evaluate([array[None], *(index.array[None] for index in self.inputs[1:])])[0])
+
+    def evaluate(self, operands: Sequence[Array]) -> Array:
+        """The op's meaning, on arrays with a leading axis of samples."""
+        if self.elementwise:
+            operands = [align_rank(x, len(self.shape)) for x in operands]
+        return OPS[self.op].meaning(*operands, **self.attributes)
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.name} {self.type}>"
+
+    def __add__(self, other: Operand) -> Node:
+        return make("add", self, other)
+
+    def __radd__(self, other: Operand) -> Node:
+        return make("add", self, other)
+
+    def __sub__(self, other: Operand) -> Node:
+        return make("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Node:
+        return make("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Node:
+        return make("mul", self, other)
+
+    def __truediv__(self, other: Operand) -> Node:
+        return make("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Node:
+        return make("div", other, self)
+
+    def __neg__(self) -> Node:
+        return make("neg", self)
+
+    def __abs__(self) -> Node:
+        return make("abs", self)
+
+    def __and__(self, other: Operand) -> Node:
+        return make("and", self, other)
+
+    def __lshift__(self, other: Operand) -> Node:
+        return make("shl", self, other)
+
+    def __rshift__(self, other: Operand) -> Node:
+        return make("shr", self, other)
+
+    def __lt__(self, other: Operand) -> Node:
+        return make("less", self, other)
+
+    def __gt__(self, other: Operand) -> Node:
+        return make("less", other, self)
+
+
+Operand = Node | int | float
+
+
+def constant(value: Any, name: str = "", dtype: str | None = None) -> Node:
+    """A constant. Floats are held as float32, and integers and booleans as int64."""
+    array = np.asarray(value)
+    dtype = dtype or (I32 if array.dtype.kind in "biu" else F32)
+    with np.errstate(over="ignore"):
+        array = array.astype({F32: np.float32, I32: np.int64, ICOSIAN: np.uint32}[dtype], copy=False)
+    proven = (int(array.min()), int(array.max())) if dtype != F32 and array.size else None
+    return Node(CONST, (), {}, Type(dtype, array.shape), name, array, proven)
+
+
+def placeholder(name: str, type_: Type, bounds: Bounds | None = None) -> Node:
+    """An input. The caller keeps an integer within `bounds`."""
+    return Node(INPUT, (), {"range": bounds} if bounds else {}, type_, name, proven=bounds)
+
+
+def infer(op: str, inputs: Sequence[Node], attributes: Attributes) -> Type:
+    require(op in OPS, f"there is no op {op!r}")
+    declared = OPS[op]
+    try:
+        require(len(inputs) == declared.operands or declared.operands is None, f"it takes {declared.operands} operands")
+        require(inputs or op == "opaque", "it needs an operand")
+        given = {name: type(value) for name, value in attributes.items()}
+        require(given == declared.attributes, f"its attributes are: {', '.join(declared.attributes) or 'none'}")
+        return declared.infer([x.type for x in inputs], attributes)
+    except (IRError, ValueError) as error:
+        raise IRError(f"{op} of {', '.join(str(x.type) for x in inputs)}: {error}") from None
+
+
+def _fills_headroom(x: Node, shift: Node) -> bool:
+    """Whether `shift` is the headroom of |x|, or of its largest value along some axes."""
+    if shift.op != "headroom":
+        return False
+    size = shift.inputs[0]
+    size = size.inputs[0] if size.op == "reduce_max" and size is not x else size
+    return (size is x and x.bounds[0] >= 0) or (size.op == "abs" and size.inputs[0] is x)
+
+
+def prove(op: str, inputs: Sequence[Node], attributes: Attributes) -> Bounds:
+    """The range of a primitive's result. It raises unless the op is safe for every input in range."""
+    rule = OPS[op].bounds
+    if rule is None:
+        raise IRError("it is not an integer primitive")
+    low, high = rule([x.bounds for x in inputs], [x.type for x in inputs], attributes)
+    if op == "shl" and _fills_headroom(*inputs):
+        return max(low, -LIMIT), min(high, LIMIT)
+    require(low >= -(1 << 31) + 1 and high < 1 << 31, "it may overflow 32 bits")
+    return low, high
+
+
+def build(op: str, inputs: Sequence[Node], attributes: Attributes, name: str = "") -> Node:
+    """Exactly the node asked for, with its type and, if it can be proved, its range."""
+    node = Node(op, tuple(inputs), attributes, infer(op, inputs, attributes), name)
+    if node.dtype == I32:
+        with suppress(IRError):
+            node.proven = prove(op, inputs, attributes)
+    return node
+
+
+def fold(node: Node) -> Node:
+    """The node's value, if all its operands are known constants. It keeps the name of the largest."""
+    if node.op == "opaque" or not node.inputs or any(x.data is None for x in node.inputs):
+        return node
+    try:
+        with np.errstate(all="ignore"):
+            value = node.evaluate([x.array[None] for x in node.inputs])[0]
+    except IndexError as error:
+        raise IRError(f"{node.op}: {error}") from None
+    return constant(value, max(node.inputs, key=lambda x: (x.dtype == node.dtype, bool(x.name), x.size)).name)
+
+
+def _changes_nothing(node: Node) -> bool:
+    first, last = node.inputs[0], node.inputs[-1]
+    if node.type != first.type:
+        return False
+    if node.op in ("add", "sub", "shl", "shr"):
+        return last.proven == (0, 0)
+    if node.op in ("min", "max") and first.proven and last.proven:
+        return first.bounds[1] <= last.bounds[0] if node.op == "min" else first.bounds[0] >= last.bounds[1]
+    if node.op == "transpose":
+        return list(node.attributes["order"]) == sorted(node.attributes["order"])
+    if node.op == "abs":
+        return first.proven is not None and first.bounds[0] >= 0
+    return node.op in ("reshape", "broadcast", "slice", "concat", "reduce_sum", "reduce_max")
+
+
+def make(op: str, *operands: Operand, **attributes: Any) -> Node:
+    """A node, folded or skipped where that changes nothing. A Python number takes the type of the last node."""
+    nodes = [x for x in operands[op == "select" :] if isinstance(x, Node)]
+    inputs = [x if isinstance(x, Node) else constant(x, dtype=nodes[-1].dtype if nodes else None) for x in operands]
+    if op == "reshape" and inputs[0].op == "reshape":
+        inputs = list(inputs[0].inputs)
+    node = build(op, inputs, attributes)
+    if op in _JUDGED:
+        return node
+    return inputs[0] if _changes_nothing(node) else fold(node)
+
+
+def ancestors(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
+    """The roots and all that they read, operands first. The search does not pass through `stop`."""
+    seen, pending = set(), list(roots)
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            pending.extend(() if node in stop else node.inputs)
+    return sorted(seen, key=lambda node: node.serial)
+
+
+def evaluate(nodes: Sequence[Node], given: Mapping[Node, Array]) -> dict[Node, Array]:
+    """The values of `nodes`, which are in order. Every array has a leading axis of samples."""
+    values = dict(given)
+    with np.errstate(all="ignore"):
+        for node in nodes:
+            if node not in values:
+                values[node] = node.evaluate([values[x] for x in node.inputs]) if node.inputs else node.array[None]
+    return values
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """One call of a model. Output `next_X` is the state that input `X` receives on the following step."""
+
+    stage: str
+    inputs: tuple[Node, ...]
+    outputs: Mapping[str, Node]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return [*self.inputs, *(node for node in ancestors(self.outputs.values()) if node.op != INPUT)]
+
+    @cached_property
+    def users(self) -> Mapping[Node, list[Node]]:
+        users = defaultdict(list)
+        for node in self.nodes:
+            for operand in dict.fromkeys(node.inputs):
+                users[operand].append(node)
+        return users
+
+    @cached_property
+    def states(self) -> dict[Node, Node]:
+        """Each state input, with the node that gives its next value."""
+        return {x: self.outputs[f"next_{x.name}"] for x in self.inputs if f"next_{x.name}" in self.outputs}
+
+    def rewrite(self, stage: str, rule: Callable[[Node, list[Node], Mapping[Node, Node]], Node | None]) -> Program:
+        """A program in which each node is `rule(node, new operands, all new nodes so far)`, or is kept on None."""
+        new: dict[Node, Node] = {}
+        for node in self.nodes:
+            operands = [new[x] for x in node.inputs]
+            with at(node.location):
+                kept = node if not node.inputs else None
+                new[node] = rule(node, operands, new) or kept or make(node.op, *operands, **node.attributes)
+        return Program(stage, tuple(new[x] for x in self.inputs), {k: new[x] for k, x in self.outputs.items()})

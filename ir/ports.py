@@ -1,0 +1,86 @@
+"""How the caller's values meet a served program.
+
+A float tensor `X` is served as two integer tensors, `X` and `X.exponent`, with the value `X * 2^exponent`. There is one
+exponent for each row. Converting at this boundary is not part of serving.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from icosa.ir.graph import Node, Program
+from icosa.ir.types import Array, Shape
+
+EXPONENT = ".exponent"
+EXPONENT_RANGE = (-512, 511)
+SATURATED = ".saturated"  # the state that counts values clamped to a table's domain
+_ROW = 32
+
+
+def row_axes(shape: Shape) -> tuple[int, ...]:
+    """The trailing axes that share an exponent: enough for 32 values, but never the first of several."""
+    first = max(len(shape) - 1, 0)
+    while first > 1 and math.prod(shape[first:]) < _ROW:
+        first -= 1
+    return tuple(range(first, len(shape)))
+
+
+def exponent_shape(shape: Shape) -> Shape:
+    return tuple(1 if axis in row_axes(shape) else n for axis, n in enumerate(shape))
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output as the source model names it. Arrays have a leading axis of calls."""
+
+    name: str
+    node: Node
+    is_float: bool
+
+    def encode(self, values: Array) -> dict[str, Array]:
+        if not self.is_float:
+            return {self.name: values}
+        axes = tuple(axis + 1 for axis in row_axes(self.node.shape))
+        values = values.astype(np.float32, copy=False)
+        exponent = np.frexp(np.abs(values).max(axes, keepdims=True))[1] - 30
+        return {self.name: np.rint(np.ldexp(values, -exponent)), self.name + EXPONENT: exponent}
+
+    def decode(self, integers: Mapping[str, Array]) -> Array:
+        if not self.is_float:
+            return integers[self.name].astype(np.int64)
+        with np.errstate(over="ignore"):
+            return np.asarray(np.ldexp(integers[self.name].astype(np.float32), integers[self.name + EXPONENT]))
+
+
+@dataclass(frozen=True)
+class Interface:
+    inputs: dict[str, Port]
+    outputs: dict[str, Port]
+    states: dict[str, Port]
+
+    @staticmethod
+    def of(program: Program) -> "Interface":
+        def ports(nodes: Mapping[str, Node]) -> dict[str, Port]:
+            names = (name for name in nodes if not name.endswith((EXPONENT, SATURATED)))
+            return {name: Port(name, nodes[name], name + EXPONENT in nodes) for name in names}
+
+        states = {x.name: x for x in program.states}
+        following = {f"next_{name}" for name in states}
+        return Interface(
+            ports({x.name: x for x in program.inputs if x.name not in states}),
+            ports({name: x for name, x in program.outputs.items() if name not in following}),
+            ports(states),
+        )
+
+    @property
+    def language(self) -> tuple[Port, Port] | None:
+        """The token input and the output over the vocabulary, if this is a language model."""
+        if len(self.inputs) != 1 or len(self.outputs) != 1:
+            return None
+        (token,), (weights,) = self.inputs.values(), self.outputs.values()
+        vocabulary = weights.node.size
+        one_row = weights.is_float and weights.node.shape[-1:] == (vocabulary,)
+        one_token = not token.is_float and token.node.size == 1 and token.node.bounds == (0, vocabulary - 1)
+        return (token, weights) if one_row and one_token else None

@@ -1,0 +1,62 @@
+"""Types, attributes and source locations."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from icosa.ir.errors import IRError
+
+F32, I32, ICOSIAN = "f32", "i32", "icosian"
+MAX_ELEMENTS = 1 << 29
+LIMIT = (1 << 30) - 1  # a value within this bound can be negated, and added to another, in 32 bits
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+Attributes = Mapping[str, Any]
+Bounds = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Type:
+    dtype: str
+    shape: Shape
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", tuple(int(n) for n in self.shape))
+        if self.dtype not in (F32, I32, ICOSIAN) or min(self.shape, default=0) < 0:
+            raise IRError(f"{self} is not a type")
+        if self.size > MAX_ELEMENTS:
+            raise IRError(f"a tensor of type {self} is over the limit of {MAX_ELEMENTS:,} elements")
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+
+class Share(NamedTuple):
+    """`part` out of `whole`, unreduced."""
+
+    part: int
+    whole: int
+
+    def __str__(self) -> str:
+        return f"{self.part}/{self.whole}"
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where an op came from: a file's name (never its folder) and line, a module path, and the line's text."""
+
+    file: str = ""
+    line: int = 0
+    scope: str = ""
+    code: str = field(default="", compare=False)
+
+    def __str__(self) -> str:
+        return "  ".join(filter(None, (f"{self.file}:{self.line}" if self.line else self.file, self.scope)))

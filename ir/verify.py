@@ -1,0 +1,48 @@
+"""The verifier, which runs after every pass and on every artifact that is loaded."""
+
+from icosa.geometry import alphabet
+from icosa.ir.errors import IRError
+from icosa.ir.graph import CONST, INPUT, Node, Program, infer, prove
+from icosa.ir.ops import MAPS, require
+from icosa.ir.types import F32, ICOSIAN
+
+SERVED = "served"
+
+
+def verify(program: Program) -> None:
+    """Checks types, operands and the interface."""
+    require(len({x.name for x in program.inputs}) == len(program.inputs), "two inputs have the same name")
+    require(program.outputs, "the program has no output")
+    defined: set[Node] = set()
+    for node in program.nodes:
+        require(defined.issuperset(node.inputs), f"{node.op} reads a value that is not defined before it")
+        if node.op not in (CONST, INPUT):
+            require(infer(node.op, node.inputs, node.attributes) == node.type, f"{node.op} is not {node.type}")
+        if node.op in MAPS:
+            fixed = node.inputs[1:] if node.attributes["route"] == "static" else node.inputs[1:2]
+            require(all(x.op == CONST for x in fixed), f"{node.op} needs constant weights and a constant static route")
+        defined.add(node)
+    for state, following in program.states.items():
+        require(state.type == following.type, f"state {state.name} is {state.type}, but its next is {following.type}")
+
+
+def verify_served(program: Program) -> None:
+    """Also proves that only primitives remain, that none overflows, and that every table read is in bounds."""
+    verify(program)
+    for node in program.nodes:
+        try:
+            require(node.dtype != F32, "it is a float")
+            require(node.size, "it is empty")
+            if node.inputs:
+                prove(node.op, node.inputs, node.attributes)
+            elif node.dtype == ICOSIAN:
+                blocks = alphabet.Blocks.of(node.array)
+                require(max(blocks.g1.max(), blocks.g2.max()) <= alphabet.ZERO, "an index is not an icosian's")
+                require(all(user.op == "icosian_map" for user in program.users[node]), "only a map may read it")
+            else:
+                require(-(1 << 31) < node.bounds[0] <= node.bounds[1] < 1 << 31, "it does not fit 32 bits")
+        except IRError as error:
+            raise IRError(f"{node.op} {node.name or node.location}: {error}") from None
+    for state, following in program.states.items():
+        (low, high), (next_low, next_high) = state.bounds, following.bounds
+        require(low <= min(next_low, 0) and max(next_high, 0) <= high, f"state {state.name} may leave its range")
