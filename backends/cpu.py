@@ -9,7 +9,7 @@ import numpy as np
 from llvmlite import binding
 
 from icosa.backends.emitter.code import ALIGNMENT
-from icosa.backends.emitter.entry import ENTRY
+from icosa.backends.emitter.entry import ENTRY, run_counts
 from icosa.backends.engine import Engine, Sampling
 from icosa.backends.targets import Binary, Target, target_machine
 from icosa.ir.graph import Program
@@ -39,12 +39,12 @@ class Cpu(Engine):
         self._busy = threading.Lock()  # the arenas serve one call at a time
 
     def execute(self, states: Array, inputs: Array, outputs: Array, sampling: Sampling, forced: int) -> None:
-        steps, strides = len(inputs) - bool(sampling), (inputs[0].size, outputs[0].size * (len(outputs) > 1))
+        counts = run_counts(inputs, outputs, sampling, forced)
         arrays = [(array.ctypes.data, 4 * array.shape[-1]) for array in (states, inputs, outputs)]
 
         def work(arena: _Block, first: int, stop: int) -> None:
             pointers = [address + first * size for address, size in arrays]
-            self._run(self._constants.address, arena.address, *pointers, stop - first, steps, forced, sampling, *strides)
+            self._run(self._constants.address, arena.address, *pointers, stop - first, *counts)
 
         workers = min(len(self._arenas), len(states))
         with self._busy:

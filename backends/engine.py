@@ -10,7 +10,7 @@ import numpy as np
 
 from icosa.ir.graph import Node, Program
 from icosa.ir.ports import Interface
-from icosa.ir.types import Array, Shape
+from icosa.ir.types import Array, Bounds, Shape
 
 RANDOM = ".random"  # the sampler's four words, which travel with the state
 _ALIGNMENT = 16
@@ -62,6 +62,7 @@ class Records:
     inputs: Record
     outputs: Record
     states: Record
+    state_ranges: dict[str, Bounds]
     results: dict[str, Node]  # the outputs that are not state
     language: tuple[str, str] | None  # the names of the token input and the weights output
 
@@ -74,6 +75,7 @@ class Records:
             Record({x.name: x.shape for x in program.inputs if x.name not in states}),
             Record({name: x.shape for name, x in results.items()}),
             Record(states | {RANDOM: (4,)}),
+            {x.name: x.bounds for x in program.states},
             results,
             language and (language[0].name, language[1].name),
         )

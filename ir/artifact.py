@@ -5,6 +5,7 @@ import json
 import re
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,15 @@ def _unpack(stored: Array, type_: Type) -> Array:
     for bit, plane in enumerate(stored[2 * type_.size :].reshape(EXPONENT_BITS, -1)):
         codes |= np.unpackbits(plane)[: type_.size].astype(np.uint32) << 16 + bit
     return codes
+
+
+def is_artifact(path: files.PathLike) -> bool:
+    """Whether a file starts as an artifact does."""
+    try:
+        with Path(path).open("rb") as file:
+            return bool(_CHECKSUM.search(file.read(256)))
+    except OSError:
+        return False
 
 
 def _checksum(content: bytes, span: tuple[int, int]) -> bytes:

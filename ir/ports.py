@@ -7,9 +7,11 @@ exponent for each row. Converting at this boundary is not part of serving.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
+from icosa.ir.errors import IcosaError
 from icosa.ir.graph import Node, Program
 from icosa.ir.types import Array, Shape
 
@@ -33,19 +35,31 @@ def exponent_shape(shape: Shape) -> Shape:
 
 @dataclass(frozen=True)
 class Port:
-    """An input or output as the source model names it. Arrays have a leading axis of calls."""
+    """An input or output as the source model names it. Arrays may have leading axes of calls."""
 
     name: str
     node: Node
     is_float: bool
 
+    @cached_property
+    def _row_axes(self) -> tuple[int, ...]:
+        return tuple(axis - len(self.node.shape) for axis in row_axes(self.node.shape))
+
     def encode(self, values: Array) -> dict[str, Array]:
+        """The integers for `values`, which must be finite and in range."""
         if not self.is_float:
+            low, high = self.node.bounds
+            if not (low <= values.min() and values.max() <= high and (values.dtype.kind != "f" or not (values % 1).any())):
+                raise IcosaError(f"input {self.name} takes whole numbers from {low} to {high}")
             return {self.name: values}
-        axes = tuple(axis + 1 for axis in row_axes(self.node.shape))
-        values = values.astype(np.float32, copy=False)
-        exponent = np.frexp(np.abs(values).max(axes, keepdims=True))[1] - 30
-        return {self.name: np.rint(np.ldexp(values, -exponent)), self.name + EXPONENT: exponent}
+        if values.dtype != np.float32:
+            with np.errstate(over="ignore"):
+                values = values.astype(np.float32)
+        peak = np.abs(values).max(self._row_axes, keepdims=True)
+        if not peak.max() < np.inf:
+            raise IcosaError(f"input {self.name} has a NaN, or a value that is infinite in float32")
+        exponent = np.frexp(peak)[1] - 30
+        return {self.name: np.ldexp(values, -exponent), self.name + EXPONENT: exponent}
 
     def decode(self, integers: Mapping[str, Array]) -> Array:
         if not self.is_float:
@@ -74,7 +88,7 @@ class Interface:
             ports(states),
         )
 
-    @property
+    @cached_property
     def language(self) -> tuple[Port, Port] | None:
         """The token input and the output over the vocabulary, if this is a language model."""
         if len(self.inputs) != 1 or len(self.outputs) != 1:
@@ -84,3 +98,9 @@ class Interface:
         one_row = weights.is_float and weights.node.shape[-1:] == (vocabulary,)
         one_token = not token.is_float and token.node.size == 1 and token.node.bounds == (0, vocabulary - 1)
         return (token, weights) if one_row and one_token else None
+
+    @property
+    def gives_weights(self) -> bool:
+        """Whether the first output is proved not to be negative. If it can be, it holds scores."""
+        first = next(iter(self.outputs.values()), None)
+        return first is not None and first.is_float and first.node.bounds[0] >= 0

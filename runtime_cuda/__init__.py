@@ -1,0 +1,1 @@
+"""Serves on an NVIDIA GPU through the driver API alone."""

@@ -21,6 +21,7 @@ from icosa.backends.emitter.schedule import Schedule
 from icosa.backends.emitter.step import StepEmitter
 from icosa.backends.engine import RANDOM, Records, Sampling, next_random
 from icosa.ir.graph import Node, Program
+from icosa.ir.types import Array
 
 ENTRY = "icosa_run"
 
@@ -30,6 +31,12 @@ class Emitted:
     module: Any
     constants: bytes
     arena_size: int  # words
+
+
+def run_counts(inputs: Array, outputs: Array, sampling: Sampling, forced: int) -> tuple[int, ...]:
+    """The entry point's arguments after `streams`."""
+    output_stride = outputs.size // len(outputs) if len(outputs) > 1 else 0
+    return len(inputs) - bool(sampling), forced, sampling, inputs.size // len(inputs), output_stride
 
 
 def _draw(machine: Machine, weights: Memory, size: int, random: Memory, token: Memory) -> None:

@@ -14,6 +14,10 @@ SHARED_BYTES = 96 * 1024  # a block can ask for this much on every architecture 
 GLOBAL, _SHARED = 1, 3  # address spaces
 
 
+def fits_shared(words: int) -> bool:
+    return 4 * words <= SHARED_BYTES
+
+
 class Block(Machine):
     threads = THREADS
 
@@ -33,7 +37,7 @@ class Block(Machine):
         return Memory(self.code, array)
 
     def arena(self, memory: Memory, size: int) -> Memory:
-        if 4 * size <= SHARED_BYTES:
+        if fits_shared(size):
             return self._shared("arena", 0)
         return memory + self._register("ctaid.x").times(size)
 

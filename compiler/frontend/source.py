@@ -34,8 +34,8 @@ class Source:
         inputs = [] if isinstance(self.model, Program) else graph_inputs(self.model.graph)
         return bool(inputs) and all(declared_shape(value)[:1] == [None] for value in inputs)
 
-    def program(self, known: Mapping[str, Shape] | None = None) -> Program:
-        """Float IR for one sample. Other dynamic sizes come from `known` shapes, or with None from a stand-in."""
+    def program(self, known: Mapping[str, Shape] | None = None, batch: int = 1) -> Program:
+        """Float IR for `batch` samples. Other dynamic sizes come from `known` shapes, or with None from a stand-in."""
         if isinstance(self.model, Program):
             return self.model
         shapes = {}
@@ -49,7 +49,7 @@ class Source:
                     f"input {value.name} has a dynamic axis besides the batch: "
                     "give .npz data that fixes its size, or export the model with that size fixed"
                 )
-            shapes[value.name] = tuple(n or (example[axis] if axis else 1) for axis, n in enumerate(dims))
+            shapes[value.name] = tuple(n or (example[axis] if axis else batch) for axis, n in enumerate(dims))
         return import_model(self.model, shapes, self.name)
 
 

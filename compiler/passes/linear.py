@@ -200,7 +200,8 @@ class LinearForms:
         if node.op == "reduce_sum" and (form := self.weighted.get(node.inputs[0])):
             # A sum over a finished map, as in a norm or a pool, is an equal-weight sum and no part of the map.
             unfinished = form.terms <= 4 or node.inputs[0].size <= 4 * node.size
-            return form.summed(node.attributes["axes"]) if unfinished and self._private(node.inputs[0]) else None
+            products = node.inputs[0].size > form.source.size or self._private(node.inputs[0])
+            return form.summed(node.attributes["axes"]) if unfinished and products else None
         if node.op == "div" and (factor := _constant_factor(node)) and np.isfinite(factor[1]).all():
             return replace(self._input(factor[0]).scaled(factor[1]), name=node.inputs[1].name)
         return self._product(node) if node.op in ("mul", "matmul") else None

@@ -1,0 +1,35 @@
+"""NVIDIA's assembler and disassembler, from their wheels or from the PATH."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from icosa.ir.errors import IcosaError
+
+
+def _tool(name: str) -> str:
+    wheels = (folder for entry in sys.path if entry for folder in sorted(Path(entry).glob("nvidia/cu*/bin")))
+    found = next(filter(None, (shutil.which(name, path=folder) for folder in wheels)), None) or shutil.which(name)
+    if not found:
+        raise IcosaError(f"{name} was not found: install icosa with its cuda extra")
+    return found
+
+
+def _run(name: str, content: bytes, *arguments: str) -> bytes:
+    """Runs a tool on a file named `in`. Gives the file `out` if it writes one, or else what it prints."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "in").write_bytes(content)
+        done = subprocess.run([_tool(name), *arguments, "in"], cwd=folder, capture_output=True, check=False)
+        if done.returncode:
+            raise IcosaError(f"{name} failed: {done.stderr.decode(errors='replace').strip()[:300]}")
+        return Path(folder, "out").read_bytes() if "out" in arguments else done.stdout
+
+
+def assemble(ptx: bytes, architecture: str) -> bytes:
+    return _run("ptxas", ptx, "--gpu-name", architecture, "--output-file", "out")
+
+
+def disassemble(cubin: bytes) -> str:
+    return _run("nvdisasm", cubin, "--print-code").decode()

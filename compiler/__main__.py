@@ -1,0 +1,3 @@
+from icosa.cli import main
+
+main()

@@ -1,0 +1,210 @@
+"""The command line. Exit 0: clean. 1: a rule or a bar failed. 2: bad input or usage.
+
+Each verb imports what it needs, so that `icosa run` starts quickly.
+"""
+
+import json
+import sys
+import textwrap
+import time
+import warnings
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import icosa
+from icosa.ir.errors import IcosaError, printable
+
+if TYPE_CHECKING:
+    from icosa.reports import Report
+
+_SETTINGS: dict[str, Any] = {"no_args_is_help": True, "add_completion": False, "rich_markup_mode": None}
+app = typer.Typer(
+    help="Compile a trained float model to an integer program with no float and no multiply.",
+    pretty_exceptions_enable=False,
+    **_SETTINGS,
+)
+sheet_app = typer.Typer(help="Work with sheets, which register an experiment (D37).", **_SETTINGS)
+app.add_typer(sheet_app, name="sheet")
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx, .pt2 or .ir file, or a checkpoint folder.")]
+ArtifactPath = Annotated[Path, Argument(metavar="ARTIFACT", help="A file written by `icosa compile`.")]
+Output = Annotated[Path, Option("--output", "-o", help="The file to write.")]
+Factory = Annotated[str | None, Option(help="module:function that builds the model for a weights file. It is run.")]
+PolicyName = Annotated[str, Option(help="lawful, lawful-multiply or integer.")]
+SheetPath = Annotated[Path | None, Option(help="The sheet that registers this model.")]
+Strict = Annotated[bool, Option("--strict", help="Make warnings errors.")]
+Style = Annotated[Format, Option("--format", case_sensitive=False)]
+_DATA = Option(help="Held-out rows: UTF-8 text, or an .npz keyed by input name with optional labels.")
+_COLOURS = {"error[": "bold red", "warning[": "bold yellow", "waived[": "bold cyan"}
+
+
+def _show(report: "Report", style: Format = Format.TEXT) -> None:
+    if style == Format.JSON:
+        print(json.dumps(report.to_json(), indent=2))
+    else:
+        from rich.console import Console
+
+        console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+        for line in str(report).splitlines():
+            console.print(line, style=next((x for start, x in _COLOURS.items() if line.startswith(start)), None))
+    if not report.ok:
+        raise typer.Exit(1)
+
+
+@app.command(epilog="Example: icosa lint model.onnx --select D23,D25")
+def lint(
+    model: Model,
+    policy: PolicyName = "lawful",
+    select: Annotated[str | None, Option(help="Only these decisions or rules, separated by commas.")] = None,
+    sheet: SheetPath = None,
+    strict: Strict = False,
+    style: Style = Format.TEXT,
+    factory: Factory = None,
+) -> None:
+    """Report every rule that a model breaks."""
+    _show(icosa.lint(model, policy=policy, select=select or (), sheet=sheet, strict=strict, factory=factory), style)
+
+
+@app.command("compile", epilog="Example: icosa compile model.onnx -o model.icosa --data rows.npz --sheet sheet.toml")
+def compile_(
+    model: Model,
+    output: Output,
+    data: Annotated[Path | None, _DATA] = None,
+    sheet: SheetPath = None,
+    policy: PolicyName = "lawful",
+    strict: Strict = False,
+    waive: Annotated[list[str] | None, Option(metavar="RULE:REASON", help="Accept a finding, on the record.")] = None,
+    snap: Annotated[str, Option(help="nearest, or the published greedy.")] = "nearest",
+    style: Style = Format.TEXT,
+    factory: Factory = None,
+) -> None:
+    """Check the rules, lower to integers, measure the export gap and write one artifact."""
+    from rich.console import Console
+
+    from icosa.reports import Report, RuleError
+
+    options: dict[str, Any] = {"data": data, "sheet": sheet, "policy": policy, "strict": strict, "snap": snap}
+    report: Report
+    try:
+        with Console(stderr=True).status("starting") as status:
+            report = icosa.compile(model, output, waive=waive or (), factory=factory, progress=status.update, **options)
+    except RuleError as error:
+        report = error.report
+    print(printable(f"wrote {output}" if report.ok else f"refused: {output} was not written"), file=sys.stderr)
+    _show(report, style)
+
+
+@app.command(epilog="Example: icosa ir model.onnx --after lower")
+def ir(
+    model: Annotated[Path, Argument(metavar="MODEL|ARTIFACT")],
+    after: Annotated[str | None, Option(help="import, simplify, recognise (the default) or lower.")] = None,
+    factory: Factory = None,
+) -> None:
+    """Print a model's IR after a pass, or an artifact's served program."""
+    sys.stdout.write(icosa.show_ir(model, after=after, factory=factory))
+
+
+def _generate(session: "icosa.Session", prompt: str, tokens: int, seed: int | None) -> None:
+    seconds, pending, start = 0.0, prompt, time.perf_counter()
+    for text in session.stream(prompt, tokens, seed):
+        seconds += time.perf_counter() - start
+        print(printable(pending + text, keep="\n\t"), end="", flush=True)
+        pending, start = "", time.perf_counter()
+    print(printable(pending, keep="\n\t"), flush=True)
+    if seconds:
+        print(f"{tokens:,} tokens in {seconds:.3f} s: {tokens / seconds:,.0f} tokens/s", file=sys.stderr)
+
+
+@app.command(epilog='Example: icosa run model.icosa --prompt "def " --tokens 200 --seed 1')
+def run(
+    artifact: ArtifactPath,
+    prompt: Annotated[str | None, Option(help="Text for a language model to continue.")] = None,
+    tokens: Annotated[int, Option(min=0, help="How many tokens to generate.")] = 200,
+    seed: Annotated[int | None, Option(help="Sample with this seed. Without one, decoding is greedy.")] = None,
+    input_: Annotated[Path | None, Option("--input", help="An .npz keyed by input name.")] = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="The .npz to write, keyed by output name.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Write the served integers and their exponents.")] = False,
+    backend: Annotated[str, Option(help="cpu, cuda or reference.")] = "cpu",
+    threads: Annotated[int, Option(help="CPU threads, which share out the rows of a batch.")] = 1,
+    target: Annotated[str | None, Option(help="A CPU path other than the fastest, such as x86-64-v3.")] = None,
+) -> None:
+    """Generate text from an artifact, or run it on arrays."""
+    from icosa import arrays
+
+    if prompt is not None and not (input_ or output or raw):
+        _generate(icosa.load(artifact, backend, threads, target), prompt, tokens, seed)
+    elif prompt is None and input_ and output:
+        if output.exists() and any(path.exists() and output.samefile(path) for path in (artifact, input_)):
+            raise IcosaError(f"{output} is read by this command: it will not be overwritten")
+        arrays.write_npz(output, icosa.load(artifact, backend, threads, target).run(arrays.read_npz(input_), raw))
+    else:
+        raise IcosaError("give either --prompt, or both --input and --output")
+
+
+@app.command(epilog="Example: icosa parity model.icosa model.onnx --data rows.npz")
+def parity(
+    artifact: ArtifactPath,
+    model: Model,
+    data: Annotated[Path, _DATA],
+    style: Style = Format.TEXT,
+    factory: Factory = None,
+) -> None:
+    """Split the export gap into weight rounding and the integer kernel."""
+    _show(icosa.parity(artifact, model, data=data, factory=factory), style)
+
+
+@app.command(epilog="Example: icosa inspect model.icosa --format json")
+def inspect(artifact: ArtifactPath, style: Style = Format.TEXT) -> None:
+    """Verify an artifact and print what it records."""
+    from icosa.reports import manifest_text
+
+    manifest = icosa.inspect(artifact)
+    print(json.dumps(manifest, indent=2) if style == Format.JSON else manifest_text(manifest))
+
+
+@app.command(epilog="Example: icosa audit model.icosa --target sm_90")
+def audit(
+    artifact: ArtifactPath,
+    target: Annotated[str | None, Option(help="x86-64-v4, x86-64-v3, x86-64, aarch64, sm_80 or sm_90.")] = None,
+    style: Style = Format.TEXT,
+) -> None:
+    """Prove from the machine code that there is no float, multiply or divide."""
+    _show(icosa.audit(artifact, target), style)
+
+
+@sheet_app.command("init", epilog="Example: icosa sheet init model.onnx --data rows.npz -o sheet.toml")
+def sheet_init(model: Model, output: Output, data: Annotated[Path | None, _DATA] = None, factory: Factory = None) -> None:
+    """Draft a sheet that `compile` accepts as it stands, as a candidate."""
+    icosa.draft_sheet(model, output, data=data, factory=factory)
+    print(printable(f"wrote {output}"), file=sys.stderr)
+
+
+@app.command(epilog="Example: icosa explain dense-contraction")
+def explain(rule: Annotated[str, Argument(metavar="RULE", help="A rule's name, or a decision such as D25.")]) -> None:
+    """Say what a rule forbids, and how to meet it."""
+    from icosa.rules.catalogue import select_rules
+
+    for x in select_rules([rule]):
+        print(f"{x.decision} {x.name} ({x.severity})\n\n{textwrap.fill(x.explanation, 100)}\n\nhelp: {x.help}\n")
+
+
+def main() -> None:
+    warnings.showwarning = lambda message, *_, **__: print(printable(f"warning: {message}"), file=sys.stderr)
+    try:
+        app(prog_name="icosa")
+    except (IcosaError, OSError, MemoryError) as error:
+        if report := getattr(error, "report", None):
+            print(report, file=sys.stderr)
+            sys.exit(1)
+        print(printable(f"error: {str(error) or 'out of memory'}"), file=sys.stderr)
+        sys.exit(2)

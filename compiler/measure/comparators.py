@@ -1,0 +1,115 @@
+"""The float models that the served one is compared with. Each takes and gives `[steps, streams, *shape]`."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+import numpy as np
+import onnx
+
+from icosa.frontend.onnx_graph import graph_inputs, numpy_type
+from icosa.frontend.source import Source
+from icosa.ir.errors import IcosaError
+from icosa.ir.graph import Program, evaluate
+from icosa.ir.types import F32, Array, Bounds, Shape
+
+Arrays = dict[str, Array]
+Step = Callable[[Arrays], Arrays]  # over a leading axis of streams
+_BATCH = 64
+
+
+def _drive(program: Program, step: Step, inputs: Mapping[str, Array]) -> Arrays:
+    steps, streams = next(iter(inputs.values())).shape[:2]
+    following = {f"next_{x.name}": x for x in program.states}
+    names = [name for name in program.outputs if name not in following]
+    results = {name: np.zeros((steps, streams, *program.outputs[name].shape), np.float32) for name in names}
+    for start in range(0, streams, _BATCH):
+        part, count = slice(start, start + _BATCH), min(_BATCH, streams - start)
+        state = {x.name: np.zeros((count, *x.shape)) for x in program.states}
+        for t in range(steps):
+            outputs = step({name: x[t, part] for name, x in inputs.items()} | state)
+            state = {x.name: outputs[name] for name, x in following.items()}
+            for name in names:
+                results[name][t, part] = outputs[name]
+    return results
+
+
+def _numpy_step(program: Program) -> Step:
+    def step(feeds: Arrays) -> Arrays:
+        given = {x: feeds[x.name].astype(np.float32 if x.dtype == F32 else np.int64) for x in program.inputs}
+        try:
+            values = evaluate(program.nodes, given)
+        except IndexError as error:
+            raise IcosaError(f"the float model fails on this data: {error}") from None
+        return {name: values[x] for name, x in program.outputs.items()}
+
+    return step
+
+
+def _onnx_step(model: onnx.ModelProto, program: Program, batched: bool) -> Step:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1  # one thread sums in one order
+    version, model.ir_version = model.ir_version, min(model.ir_version, 10)  # newer ones only add tensor types
+    try:
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    finally:
+        model.ir_version = version
+    dtypes, names = {x.name: numpy_type(x) for x in graph_inputs(model.graph)}, list(program.outputs)
+
+    def step(feeds: Arrays) -> Arrays:
+        feeds = {name: x.astype(dtypes[name]) for name, x in feeds.items()}
+        count = len(next(iter(feeds.values())))
+        if batched:
+            outputs = session.run(names, {name: x[:, 0] for name, x in feeds.items()})
+        else:
+            calls = [session.run(names, {name: x[i, ...] for name, x in feeds.items()}) for i in range(count)]
+            outputs = list(map(np.stack, zip(*calls, strict=True)))
+        return {name: x.reshape(count, *program.outputs[name].shape) for name, x in zip(names, outputs, strict=True)}
+
+    return step
+
+
+def run_program(program: Program, inputs: Mapping[str, Array]) -> Arrays:
+    return _drive(program, _numpy_step(program), inputs)
+
+
+def run_source(source: Source, program: Program, batched: bool, inputs: Mapping[str, Array]) -> tuple[Arrays, str]:
+    """The trained model's outputs and what computed them: ONNX Runtime, unless it has no kernel for the model."""
+    if isinstance(source.model, onnx.ModelProto):
+        with suppress(Exception):  # its errors share no base class
+            return _drive(program, _onnx_step(source.model, program, batched), inputs), "ONNX Runtime"
+    return run_program(program, inputs), "NumPy"
+
+
+def takes_batches(source: Source, program: Program, shapes: Mapping[str, Shape], ranges: Mapping[str, Bounds]) -> bool:
+    """Whether the source takes any batch. It refuses one whose samples affect each other, as each is served alone."""
+    if not source.batched:
+        return False
+    rng, count = np.random.default_rng(0), 3
+    feeds = {
+        x.name: rng.random((count, *x.shape)) + 0.25
+        if x.dtype == F32
+        else rng.integers(max(ranges[x.name][0], 0), min(ranges[x.name][1], 15) + 1, (count, *x.shape))
+        for x in program.inputs
+    }
+    try:
+        together = _numpy_step(source.program(shapes, count))({name: x.swapaxes(0, 1) for name, x in feeds.items()})
+        alone = _numpy_step(program)(feeds)
+    except IcosaError:
+        return False  # its shapes only fit a batch of one
+    batched = True
+    for name, x in alone.items():
+        if len(x) == 1 and x.shape == together[name].shape:  # a constant
+            batched = False
+        elif x.size != together[name].size or not _close(x.ravel(), together[name].ravel()):
+            raise IcosaError(
+                f"output {name} mixes the rows of a batch, or does not keep them on its first axis: "
+                "export the model with that axis fixed in size"
+            )
+    return batched
+
+
+def _close(a: Array, b: Array) -> bool:
+    a, b = (np.nan_to_num(x).astype(np.float64) for x in (a, b))
+    return bool(np.linalg.norm(a - b) <= 1e-3 * np.linalg.norm(a))

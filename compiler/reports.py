@@ -1,0 +1,187 @@
+"""What the verbs return. A report prints as text, and gives the same facts as JSON."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from icosa.backends.audit import Audit
+from icosa.ir.errors import IcosaError, printable
+from icosa.rules.catalogue import RULES
+from icosa.rules.findings import Finding
+from icosa.rules.policy import Policy, refuses
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _common_path(paths: list[str]) -> str:
+    """Module paths as one, with `*` where they differ."""
+    parts = [path.split(".") for path in paths]
+    if len({len(path) for path in parts}) > 1 or len(parts[0]) == 1:
+        return paths[0]
+    return ".".join(column[0] if len(set(column)) == 1 else "*" for column in zip(*parts, strict=True))
+
+
+def _finding_lines(finding: Finding) -> Iterator[str]:
+    yield f"{'waived' if finding.waiver else finding.severity}[{finding.decision} {finding.rule}]: {finding.message}"
+    if places := finding.places:
+        place = replace(places[0], scope=_common_path([place.scope for place in places]))
+        yield f"  --> {place}" + f"  ({len(places)} places)" * (len(places) > 1)
+        if place.code:
+            yield f"   |  {place.code}"
+    if finding.note:
+        yield f"   = {finding.note}"
+    if finding.waiver:
+        yield f"   = waived: {finding.waiver}"
+    else:
+        yield f"   = help: {RULES[finding.rule].help}; see `icosa explain {finding.rule}`"
+    yield ""
+
+
+def _tally(findings: list[dict[str, Any]]) -> str:
+    kinds = Counter("waiver" if finding["waiver"] else finding["severity"] for finding in findings)
+    return ", ".join(counted(count, kind) for kind, count in sorted(kinds.items())) or "no findings"
+
+
+def _weights(weights: Mapping[str, Any]) -> str:
+    return f"{weights['read']:,} of {weights['stored']:,} stored ({weights['share']:.1%})"
+
+
+def _gap_lines(gap: Mapping[str, Any]) -> Iterator[str]:
+    if loss := gap.get("loss"):
+        change = f"{loss['gap']:+.4f} +- {loss['standard_error']:.4f}"
+        yield f"{change} {loss['unit']} ({loss['before']:.4f} -> {loss['after']:.4f})"
+    if top1 := gap.get("top1"):
+        change = f"{100 * top1['gap']:+.2f} +- {100 * top1['standard_error']:.2f}"
+        yield f"{change} points of top-1 accuracy ({top1['before']:.2%} -> {top1['after']:.2%})"
+    agreement = f", top-1 agreement {gap['top1_agreement']:.2%}" if "top1_agreement" in gap else ""
+    yield f"relative RMS error {gap['relative_rms']:.4f}{agreement}, on {counted(gap['rows'], 'row')}"
+
+
+def _rows(label: str, *lines: str) -> Iterator[str]:
+    return (f"{'' if number else label:<17}{line}" for number, line in enumerate(lines))
+
+
+def _summary_lines(manifest: Mapping[str, Any]) -> Iterator[str]:
+    findings, maps, weights = manifest["findings"], manifest["maps"], manifest["weights"]
+    broken = {x["decision"] for x in findings if x["waiver"] or x["severity"] == "error"}
+    passed = ", ".join(decision for decision in manifest["decisions"] if decision not in broken) or "none"
+    yield from _rows("status", f"{manifest['status']} ({_tally(findings)})")
+    yield from _rows("rules passed", f"{passed} (policy {manifest['policy']})")
+    blocks = f"{counted(maps['blocks'], 'block')} at {maps['bits_per_block']} bits"
+    yield from _rows("size", f"{manifest['bytes']:,} bytes: {counted(maps['count'], 'map')}, {blocks}")
+    yield from _rows("weights read", f"{_weights(weights)}, {weights['bytes_read']:,} bytes a step")
+    gap = manifest["export_gap"]
+    yield from _rows("export gap", *(_gap_lines(gap) if gap else ["not measured: there was no data"]))
+    if gap and gap["saturated"]:
+        yield from _rows("saturation", f"{counted(gap['saturated'], 'value')} clamped on those rows")
+
+
+class Report(ABC):
+    findings: list[Finding]
+
+    @property
+    def ok(self) -> bool:
+        return not refuses(self.findings)
+
+    @abstractmethod
+    def summary(self) -> Iterator[str]: ...
+
+    @abstractmethod
+    def facts(self) -> dict[str, Any]: ...
+
+    def to_json(self) -> dict[str, Any]:
+        return self.facts() | {"findings": [finding.to_json() for finding in self.findings]}
+
+    def __str__(self) -> str:
+        lines = [line for finding in self.findings for line in _finding_lines(finding)]
+        return "\n".join(map(printable, [*lines, *self.summary()]))
+
+
+class RuleError(IcosaError):
+    """A rule or a bar failed. `report` holds every finding."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(str(report))
+        self.report = report
+
+
+@dataclass
+class LintReport(Report):
+    policy: str
+    findings: list[Finding]
+    weights: dict[str, Any]
+
+    def facts(self) -> dict[str, Any]:
+        return {"policy": self.policy, "weights": self.weights}
+
+    def summary(self) -> Iterator[str]:
+        yield f"{_tally([finding.to_json() for finding in self.findings])} under policy {self.policy}"
+        yield f"weights read per step: {_weights(self.weights)}"
+
+
+@dataclass
+class CompileReport(Report):
+    findings: list[Finding]
+    manifest: dict[str, Any]
+
+    def facts(self) -> dict[str, Any]:
+        return self.manifest
+
+    def summary(self) -> Iterator[str]:
+        return _summary_lines(self.manifest)
+
+
+@dataclass
+class ParityReport(Report):
+    parts: dict[str, dict[str, Any]]
+    findings: list[Finding]
+
+    def facts(self) -> dict[str, Any]:
+        return self.parts
+
+    def summary(self) -> Iterator[str]:
+        for name, gap in self.parts.items():
+            yield from _rows(name.replace("_", " "), *_gap_lines(gap))
+
+
+class AuditReport(Report):
+    def __init__(self, target: str, audits: list[Audit]) -> None:
+        self.target, self.audits = target, audits
+        self.findings = Policy.named("lawful").judge(
+            Finding(rule, f"the {audit.form} for {target} has {count} of {opcode}")
+            for audit in audits
+            for (rule, opcode), count in audit.violations.items()
+        )
+
+    def facts(self) -> dict[str, Any]:
+        forms = {x.form: {"instructions": x.instructions, "counted": dict(x.counted)} for x in self.audits}
+        return {"target": self.target, "code": forms}
+
+    def summary(self) -> Iterator[str]:
+        for audit in self.audits:
+            verdict = "FAILED" if audit.violations else "no float, multiply, divide or library call"
+            yield f"{self.target} {audit.form}: {counted(audit.instructions, 'instruction')}, {verdict}"
+            if audit.counted:
+                yield "  only moving or shifting bits: " + ", ".join(f"{n} {op}" for op, n in audit.counted.most_common())
+
+
+def manifest_text(manifest: Mapping[str, Any]) -> str:
+    """All that an artifact records, for `icosa inspect`."""
+    lines = [*_rows("format", f"{manifest['format']}, written by icosa {manifest['icosa']}"), *_summary_lines(manifest)]
+    lines += _rows("source SHA-256", manifest["source_sha256"])
+    for kind in ("inputs", "outputs", "states"):
+        lines += _rows(kind, *(f"{name}: {x['type']} {x['shape']}" for name, x in manifest[kind].items()))
+    if sheet := manifest["sheet"]:
+        lines += _rows("sheet", *(f"{name}: {value}" for name, value in sheet.items() if value not in ("", [])))
+    waivers = [f" (waived: {x['waiver']})" * bool(x["waiver"]) for x in manifest["findings"]]
+    findings = zip(manifest["findings"], waivers, strict=True)
+    lines += _rows("findings", *(f"{x['decision']} {x['rule']}: {x['message']}{waiver}" for x, waiver in findings))
+    for kind, measure in (("snap", "RMS error"), ("table", "error at most"), ("clamp", "")):
+        gaps = [x for x in manifest["gaps"] if x["kind"] == kind]
+        errors = [f", {measure} {x['error']:.2%}" if "error" in x else "" for x in gaps]
+        lines += _rows(f"{kind}s", *(f"{x['what']}{e}  ({x['where']})" for x, e in zip(gaps, errors, strict=True)))
+    return "\n".join(map(printable, lines))

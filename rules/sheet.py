@@ -1,0 +1,140 @@
+"""D37: the sheet that registers an experiment, and the hash that ties it to one model."""
+
+import hashlib
+import json
+import math
+import os
+import tomllib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+
+from icosa.ir import files
+from icosa.ir.errors import IcosaError, first_line
+from icosa.ir.graph import Program
+from icosa.ir.ops import MAPS
+from icosa.ir.types import F32, Location
+from icosa.rules.findings import Finding
+
+FORMAT = 1
+# Each field, with its default and what it is for.
+_FIELDS: dict[str, dict[str, tuple[Any, str]]] = {
+    "experiment": {
+        "question": ("", "what this experiment is to find out"),
+        "author": ("", "who wrote this sheet"),
+        "controls": ([], "what the model is compared with"),
+        "seeds": ([], "the seeds of the runs"),
+        "noise_band": ("", "how far the score moves between seeds"),
+        "cost": ("", "the time and hardware that it takes"),
+        "scan": ("", "what a scan of the float module, in training, found"),
+    },
+    "model": {"sha256": ("", "of the canonical weights")},
+    "data": {
+        "calibration": ("none", "icosa needs no calibration rows"),
+        "evaluation": ("", "the held-out file, relative to this sheet"),
+        "evaluation_sha256": ("", "of its rows; leave it empty to accept any"),
+        "fresh": ("", "data that played no part in any choice"),
+    },
+    "bar": {
+        "loss": (0.02, "the served loss may be this share above the float loss"),
+        "top1": (0.01, "the served top-1 accuracy may be this much lower"),
+        "relative_rms": (0.25, "the error allowed when there are no labels"),
+    },
+    "outcomes": {"pass": ("", "what follows if the bar is met"), "fail": ("", "and if it is not")},
+    "review": {"by": ("", "someone other than the author")},
+    "release": {"by": ("", "the owner")},
+}
+_NOT_REQUIRED = ("data.evaluation_sha256", "review.by", "release.by")
+_PLAIN_NUMBERS = (0, 0.5, 1, 2)  # exporters add and drop these as they spell an op
+DEFAULT_BAR: dict[str, float] = {name: default for name, (default, _) in _FIELDS["bar"].items()}
+
+
+def weights_hash(program: Program) -> str:
+    """SHA-256 of the weights and routes of a recognised program, whatever their names, order and file."""
+    routes = {node.inputs[2] for node in program.nodes if node.op in MAPS}
+    digests = set()
+    for node in program.nodes:
+        if node.data is not None and (node.dtype == F32 or node in routes):
+            values = node.array.astype("<f4").ravel() + np.float32(0)  # -0 becomes 0
+            if not np.isin(np.abs(values), _PLAIN_NUMBERS).all() or (values != values[:1]).any():
+                digests.add(hashlib.sha256(values.tobytes()).digest())
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+
+
+def draft(given: Mapping[str, str]) -> str:
+    """A sheet's text, with the `section.field` values given and every other field at its default."""
+    lines = [f"format = {FORMAT}"]
+    for section, fields in _FIELDS.items():
+        lines += ["", f"[{section}]"]
+        for name, (default, purpose) in fields.items():
+            value = json.dumps(given.get(f"{section}.{name}", default), ensure_ascii=False).replace("\x7f", "\\u007f")
+            lines.append(f"{name} = {value}  # {purpose}")
+    return "\n".join(lines) + "\n"
+
+
+def _checked(name: str, value: Any, default: Any) -> Any:
+    if isinstance(default, float):
+        if type(value) not in (int, float) or not 0 <= value < math.inf:
+            raise ValueError(f"{name} must be a number that is not negative")
+    elif isinstance(default, list):
+        if not isinstance(value, list) or any(type(item) not in (str, int) for item in value):
+            raise ValueError(f"{name} must be a list of strings or integers")
+    elif not isinstance(value, str):
+        raise ValueError(f"{name} must be a string")
+    return value.strip() if isinstance(value, str) else value
+
+
+@dataclass(frozen=True)
+class Sheet:
+    path: Path
+    fields: dict[str, Any]  # by `section.field`
+
+    @staticmethod
+    def load(path: files.PathLike) -> "Sheet":
+        defaults = {f"{section}.{name}": x for section, fields in _FIELDS.items() for name, (x, _) in fields.items()}
+        fields = dict(defaults)
+        try:
+            document = tomllib.loads(files.read_text(path))
+            if document.pop("format", None) != FORMAT:
+                raise ValueError(f"it must start with format = {FORMAT}")
+            for section, table in document.items():
+                for key, value in table.items() if isinstance(table, dict) else [("", table)]:
+                    if (name := f"{section}.{key}".rstrip(".")) not in defaults:
+                        raise ValueError(f"there is no field {name}")
+                    fields[name] = _checked(name, value, defaults[name])
+        except (ValueError, RecursionError) as error:
+            raise IcosaError(f"{path} is not a valid sheet: {first_line(error)}") from None
+        return Sheet(Path(path), fields)
+
+    @property
+    def bar(self) -> dict[str, float]:
+        return {name: self.fields[f"bar.{name}"] for name in DEFAULT_BAR}
+
+    @property
+    def evaluation(self) -> Path | None:
+        """The file that the sheet names, if it is there."""
+        path = self.path.parent / self.fields["data.evaluation"]
+        return path if os.path.isfile(path) else None  # noqa: PTH113 (it is False for a name that is too long)
+
+    def record(self) -> dict[str, Any]:
+        """The fields as an artifact keeps them, with no absolute path."""
+        absolute = (name for name, x in self.fields.items() if name.startswith("data.") and PurePath(x).is_absolute())
+        return self.fields | {name: PurePath(self.fields[name]).name for name in absolute}
+
+    def findings(self, model_hash: str, data_hash: str | None) -> Iterator[Finding]:
+        fields, place = self.fields, (Location(self.path.name),)
+        if fields["model.sha256"].lower() != model_hash:
+            note = f"this model's weights have the SHA-256 {model_hash}"
+            yield Finding("sheet-mismatch", "the sheet registers other weights", place, note)
+        if data_hash and fields["data.evaluation_sha256"].lower() not in ("", data_hash):
+            note = f"the rows given have the SHA-256 {data_hash}"
+            yield Finding("sheet-mismatch", "the sheet registers other evaluation data", place, note)
+        if empty := [name for name, value in fields.items() if value in ("", []) and name not in _NOT_REQUIRED]:
+            yield Finding("sheet-incomplete", f"the sheet leaves {len(empty)} fields empty", place, ", ".join(empty))
+        reviewed = fields["review.by"].casefold() not in ("", fields["experiment.author"].casefold())
+        lacks = ["review by a second person"] * (not reviewed) + ["release"] * (not fields["release.by"])
+        if lacks:
+            yield Finding("unreviewed", f"the sheet has no {' and no '.join(lacks)}", place)
