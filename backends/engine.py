@@ -1,7 +1,7 @@
 """What every backend implements: steps of a served program over records of 32-bit integers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -43,7 +43,7 @@ class Record:
         for name in sorted(sizes, key=lambda name: sizes[name] % _ALIGNMENT > 0):
             self.fields[name] = slice(self.size, self.size + sizes[name])
             self.size += sizes[name]
-        self.size += -self.size % (_ALIGNMENT if self.size > _ALIGNMENT else 1)
+        self.size = max(1, self.size + -self.size % (_ALIGNMENT if self.size > _ALIGNMENT else 1))
 
     def zeros(self, *leading: int) -> Array:
         return np.zeros((*leading, self.size), np.int32)
@@ -53,8 +53,9 @@ class Record:
             rows[..., self.fields[name]] = value.reshape(*value.shape[: rows.ndim - 1], -1)
 
     def unpack(self, rows: Array) -> dict[str, Array]:
+        """Views of the fields: writing to them writes to `rows`."""
         leading = rows.shape[:-1]
-        return {name: rows[..., field].reshape((*leading, *self.shapes[name])) for name, field in self.fields.items()}
+        return {name: rows[..., field].reshape(leading + self.shapes[name]) for name, field in self.fields.items()}
 
 
 @dataclass(frozen=True)
@@ -82,12 +83,14 @@ class Records:
 
 
 class Engine(ABC):
+    """It has one set of working memory, so it serves one call at a time."""
+
     def __init__(self, program: Program) -> None:
         self.records = Records.of(program)
 
     @abstractmethod
-    def execute(self, states: Array, inputs: Array, outputs: Array, sampling: Sampling, forced: int) -> None:
-        """Advances independent streams, in place. All three arrays are C-contiguous int32.
+    def bind(self, states: Array, inputs: Array, outputs: Array, sampling: Sampling, forced: int) -> Callable[[], None]:
+        """A function that advances independent streams, in place. All three arrays are C-contiguous int32.
 
         `states` is `[streams, words]`, and `inputs` is `[steps, streams, words]`. `outputs` is `[steps, streams,
         words]`, or has one row that keeps the last step. With sampling, `inputs` has one more row than there are

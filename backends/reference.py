@@ -1,5 +1,8 @@
 """The NumPy reference, which defines the bits that every other backend must give."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
 from icosa.backends.engine import RANDOM, Engine, Sampling, next_random
@@ -15,7 +18,10 @@ class Reference(Engine):
         self.program = program
         self._streams = max(1, _WORKING_SET // sum(node.size for node in program.nodes if node.data is None))
 
-    def execute(self, states: Array, inputs: Array, outputs: Array, sampling: Sampling, forced: int) -> None:
+    def bind(self, states: Array, inputs: Array, outputs: Array, sampling: Sampling, forced: int) -> Callable[[], None]:
+        return partial(self._execute, states, inputs, outputs, sampling, forced)
+
+    def _execute(self, states: Array, inputs: Array, outputs: Array, sampling: Sampling, forced: int) -> None:
         for start in range(0, len(states), self._streams):
             part = slice(start, start + self._streams)
             for step in range(len(inputs) - bool(sampling)):

@@ -119,7 +119,7 @@ def compile(
     progress("building and auditing the machine code")
     session = Session(Artifact(lowered.program, {}))
     progress("measuring the export gap")
-    served = session.advance(rows.inputs) if rows else {}
+    served = session.advance(rows.inputs, rows.steps, rows.streams) if rows else {}
     trained, comparator = _run_float(pipeline, lowered.program, rows)
     measured = None
     if rows:
@@ -170,7 +170,7 @@ def parity(
         raise IcosaError(f"{artifact} was compiled from other weights than those of {pipeline.source.name}")
     session = Session(stored)
     rows = held_out.rows(session.interface)
-    served = session.advance(rows.inputs)
+    served = session.advance(rows.inputs, rows.steps, rows.streams)
     trained, _ = _run_float(pipeline, stored.program, rows)
     rounded = pipeline.with_snapped_weights(pipeline.lowered(stored.manifest["maps"]["snap"]))
     snapped = comparators.run_program(rounded, rows.inputs)

@@ -43,36 +43,37 @@ def as_numbers(name: str, value: Any) -> Array:
     return array
 
 
-def _as_calls(port: Port, value: Any) -> tuple[Array, bool]:
-    """`[calls, *shape]`, and whether the calls came on an axis of their own instead of along the batch axis."""
-    array, shape = as_numbers(f"input {port.name}", value), port.node.shape
-    along_batch = array.ndim == len(shape) and array.shape[1:] == shape[1:] and array.size % port.node.size == 0
-    stacked = array.ndim == len(shape) + 1 and array.shape[1:] == shape
-    if not (along_batch or stacked or array.size == port.node.size == 1):
-        batch = "n" if shape[:1] == (1,) else f"a multiple of {shape[0]}" if shape else ""
+def _count_calls(port: Port, array: Array) -> tuple[int, bool]:
+    """How many calls an array holds, and whether they lie on an axis of their own instead of along the batch axis."""
+    shape, size = port.node.shape, port.node.size
+    along_batch = array.ndim == len(shape) and array.shape[1:] == shape[1:] and array.size % size == 0
+    stacked = not along_batch and array.shape[1:] == shape
+    if not (along_batch or stacked or array.size == size == 1):
+        batch = "n" if shape[:1] in ((), (1,)) else f"a multiple of {shape[0]}"
         raise IcosaError(
             f"input {port.name} has shape {list(array.shape)}, "
             f"but the model takes [{', '.join([batch, *map(str, shape[1:])])}]"
         )
     if not array.size:
         raise IcosaError(f"input {port.name} has no rows")
-    return array.reshape(-1, *shape), stacked and shape[:1] != (1,)
+    return array.size // size, stacked and shape[:1] != (1,)
 
 
-def as_calls(ports: Mapping[str, Port], given: Mapping[str, Any]) -> tuple[dict[str, Array], bool]:
-    """Each input as `[calls, *shape]`, and whether results should keep that axis of calls."""
-    if not isinstance(given, Mapping):
+def as_calls(ports: Mapping[str, Port], given: Mapping[str, Any]) -> tuple[dict[str, Array], int, bool]:
+    """The array of each port, the number of calls in them, and whether results should keep an axis of calls."""
+    if not hasattr(given, "keys"):
         raise IcosaError(f"inputs are given by name, as a dict with the keys: {', '.join(ports)}")
-    calls, stacked = {}, False
+    calls, count, stacked = {}, 0, False
     for name, port in ports.items():
         if name not in given:
             raise IcosaError(f"input {name} is missing (given: {', '.join(map(str, given)) or 'nothing'})")
-        calls[name], stacked = _as_calls(port, given[name])
-    if len(calls) > 1 and len({len(array) for array in calls.values()}) > 1:
-        raise IcosaError("the inputs have different numbers of rows")
-    return calls, stacked
+        calls[name] = as_numbers(name, given[name])
+        previous, (count, stacked) = count, _count_calls(port, calls[name])
+        if previous and previous != count:
+            raise IcosaError("the inputs have different numbers of rows")
+    return calls, count or 1, stacked
 
 
-def from_calls(array: Array, stacked: bool) -> Array:
-    """A result `[calls, *shape]`, laid out as its inputs were."""
-    return array if stacked or array.ndim < 2 else array.reshape(-1, *array.shape[2:])
+def from_calls(results: Mapping[str, Array], stacked: bool) -> dict[str, Array]:
+    """Results `[steps, streams, *shape]`, laid out as their inputs were."""
+    return {name: x.reshape(-1, *x.shape[2 if stacked else 3 :]) for name, x in results.items()}

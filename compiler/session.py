@@ -2,6 +2,7 @@
 
 import codecs
 import hashlib
+import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,15 +11,16 @@ from typing import Any, overload
 import numpy as np
 
 from icosa import arrays
-from icosa.backends.engine import RANDOM, Record, Sampling
+from icosa.backends.engine import RANDOM, Engine, Sampling
 from icosa.ir.artifact import FORMAT, Artifact
 from icosa.ir.errors import IcosaError
 from icosa.ir.files import PathLike
-from icosa.ir.ports import SATURATED, Interface, Port
+from icosa.ir.ports import EXPONENT, SATURATED, Interface, Port
 from icosa.ir.types import Array
 from icosa.machine_code import start_engine
 
 BYTES = 256
+_KEPT_BYTES = 1 << 24  # the records of a call are kept for the next, up to this size
 _LARGEST_CHUNK = 1024  # tokens generated between two results of `stream`
 
 
@@ -38,15 +40,22 @@ def text_tokens(interface: Interface, text: str) -> Array:
     return tokens
 
 
-def _encode(record: Record, rows: Array, ports: Mapping[str, Port], values: Mapping[str, Array]) -> None:
-    for name, port in ports.items():
-        record.pack(rows, port.encode(values[name]))
+class _Frame:
+    """The records of one call, bound to an engine. A call of the same size reuses them."""
+
+    def __init__(self, engine: Engine, steps: int, streams: int) -> None:
+        records = engine.records
+        self.size, self.states = (steps, streams), records.states.zeros(streams)
+        inputs, outputs = records.inputs.zeros(steps, streams), records.outputs.zeros(steps, streams)
+        self.execute = engine.bind(self.states, inputs, outputs, Sampling.NONE, 0)
+        self.integers = records.inputs.unpack(inputs) | records.states.unpack(self.states[None])
+        self.results = records.outputs.unpack(outputs)
+        self.small = inputs.nbytes + outputs.nbytes + self.states.nbytes <= _KEPT_BYTES
 
 
-def _decode(record: Record, rows: Array, ports: Mapping[str, Port], raw: bool) -> dict[str, Array]:
-    integers = record.unpack(rows)
+def _decode(integers: Mapping[str, Array], ports: Mapping[str, Port], raw: bool) -> dict[str, Array]:
     if raw:
-        return {name: x for name, x in integers.items() if name not in (RANDOM, SATURATED)}
+        return {name: x.copy() for name, x in integers.items() if name.removesuffix(EXPONENT) in ports}
     return {name: port.decode(integers) for name, port in ports.items()}
 
 
@@ -59,22 +68,41 @@ class Session:
         self._engine = start_engine(artifact, backend, threads, target)
         self._records = self._engine.records
         self._state = self._records.states.zeros(1)
+        self._frame: _Frame | None = None
+        self._counter = self._records.states.fields.get(SATURATED)
+        self._busy = threading.RLock()
 
-    def _execute(self, states: Array, inputs: Array, outputs: Array, sampling: Sampling, forced: int = 0) -> None:
-        self._engine.execute(states, inputs, outputs, sampling, forced)
-        if (field := self._records.states.fields.get(SATURATED)) and (count := int(states[:, field].sum())):
-            self.saturated += count
-            states[:, field] = 0
-            warnings.warn(f"{count} values were clamped to a table's domain or an index range", SaturationWarning, 3)
+    def _note_saturation(self, states: Array) -> None:
+        if self._counter and np.count_nonzero(counts := states[:, self._counter]):
+            self.saturated += (count := int(counts.sum()))
+            counts[:] = 0
+            warnings.warn(f"{count} values were clamped to a table's domain or an index range", SaturationWarning, 4)
 
-    def advance(self, inputs: Mapping[str, Array], states: Array | None = None, raw: bool = False) -> dict[str, Array]:
-        """Runs independent streams, from zero state by default. Arrays are `[steps, streams, *shape]`."""
-        records = self._records
-        leading = next(iter(inputs.values())).shape[:2] if inputs else (1, 1)
-        rows, outputs = records.inputs.zeros(*leading), records.outputs.zeros(*leading)
-        _encode(records.inputs, rows, self.interface.inputs, inputs)
-        self._execute(records.states.zeros(leading[1]) if states is None else states, rows, outputs, Sampling.NONE)
-        return _decode(records.outputs, outputs, self.interface.outputs, raw)
+    def advance(
+        self, inputs: Mapping[str, Array], steps: int, streams: int, raw: bool = False, state: Array | None = None
+    ) -> dict[str, Array]:
+        """Runs independent streams. Arrays are `[steps, streams, *shape]`.
+
+        They start from zero, from `state` (which is updated), or from state among `inputs` (whose next is returned).
+        """
+        interface = self.interface
+        with self._busy:
+            frame = self._frame
+            if frame is None or frame.size != (steps, streams):
+                frame = _Frame(self._engine, steps, streams)
+                self._frame = frame if frame.small else None
+            if interface.states:
+                frame.states[:] = 0 if state is None else state
+            for name, values in inputs.items():
+                (interface.inputs.get(name) or interface.states[name]).encode(values, frame.integers)
+            frame.execute()
+            self._note_saturation(frame.states)
+            if state is not None:
+                state[:] = frame.states
+            results = _decode(frame.results, interface.outputs, raw)
+            if len(inputs) > len(interface.inputs):
+                results |= {f"next_{name}": x for name, x in _decode(frame.integers, interface.states, raw).items()}
+            return results
 
     def run(self, inputs: Mapping[str, Any], raw: bool = False) -> dict[str, Array]:
         """The outputs for a batch, as floats, or with `raw` as the served integers and their exponents.
@@ -82,35 +110,21 @@ class Session:
         For a stateful model the rows are consecutive steps from zero state. If the state inputs are given too, the
         rows are independent and each `next_X` is returned. Neither touches the session's own state.
         """
-        interface, record = self.interface, self._records.states
-        if interface.states.keys().isdisjoint(inputs):
-            calls, stacked = arrays.as_calls(interface.inputs, inputs)
-            results = self._in_turn(calls, None, raw) if interface.states else self._side_by_side(calls, None, raw)
-        else:
-            calls, stacked = arrays.as_calls(interface.inputs | interface.states, inputs)
-            states = record.zeros(len(next(iter(calls.values()))))
-            _encode(record, states, interface.states, calls)
-            results = self._side_by_side(calls, states, raw)
-            results |= {f"next_{name}": x for name, x in _decode(record, states, interface.states, raw).items()}
-        return {name: arrays.from_calls(x, stacked) for name, x in results.items()}
+        ports, states = self.interface.inputs, self.interface.states
+        in_turn = bool(states) and states.keys().isdisjoint(inputs)
+        calls, count, stacked = arrays.as_calls(ports | states if states and not in_turn else ports, inputs)
+        results = self.advance(calls, count, 1, raw) if in_turn else self.advance(calls, 1, count, raw)
+        return arrays.from_calls(results, stacked)
 
-    def _side_by_side(self, calls: Mapping[str, Array], states: Array | None, raw: bool) -> dict[str, Array]:
-        results = self.advance({name: x[None] for name, x in calls.items()}, states, raw)
-        return {name: x[0] for name, x in results.items()}
-
-    def _in_turn(self, calls: Mapping[str, Array], state: Array | None, raw: bool) -> dict[str, Array]:
-        results = self.advance({name: x[:, None] for name, x in calls.items()}, state, raw)
-        return {name: x[:, 0] for name, x in results.items()}
-
-    def step(self, inputs: Mapping[str, Any] | int, raw: bool = False) -> dict[str, Array]:
+    def step(self, inputs: Any, raw: bool = False) -> dict[str, Array]:
         """Advances the session's state by one step for each row. A language model also takes a bare token."""
         if self.interface.language and not isinstance(inputs, Mapping):
             inputs = {self.interface.language[0].name: inputs}
-        calls, stacked = arrays.as_calls(self.interface.inputs, inputs)  # type: ignore[arg-type]
-        return {name: arrays.from_calls(x, stacked) for name, x in self._in_turn(calls, self._state, raw).items()}
+        calls, count, stacked = arrays.as_calls(self.interface.inputs, inputs)
+        return arrays.from_calls(self.advance(calls, count, 1, raw, self._state), stacked)
 
     def reset(self) -> None:
-        self._state[:] = 0
+        self._state = self._records.states.zeros(1)
 
     def save_state(self) -> dict[str, Array]:
         """The state as integer arrays, which any backend can restore."""
@@ -134,21 +148,23 @@ class Session:
         given = text_tokens(self.interface, prompt) if isinstance(prompt, str) else arrays.as_numbers("a prompt", prompt)
         if given.ndim != 1 or not given.size or tokens < 0:
             raise IcosaError("generating needs a prompt of at least one token, and a count that is not negative")
-        port = self.interface.language[0]
-        return port.encode(given)[port.name]
+        self.interface.language[0].check_integers(given)
+        return given
 
     def stream_tokens(self, prompt: str | Sequence[int], tokens: int = 200, seed: int | None = None) -> Iterator[Array]:
         """Generates from zero state, in growing chunks. It is greedy unless there is a seed."""
         pending, records = self._prompt_tokens(prompt, tokens, seed), self._records
-        self.reset()
+        state = self._state = records.states.zeros(1)  # its own, should two generations be interleaved
         if seed is not None:
             words = np.frombuffer(hashlib.sha256(str(int(seed)).encode()).digest()[:16], "<i4")
-            records.states.pack(self._state, {RANDOM: words[None]})
+            records.states.pack(state, {RANDOM: words[None]})
         sampling, chunk = Sampling.GREEDY if seed is None else Sampling.SEEDED, 1
         while count := min(chunk, tokens):
             rows = records.inputs.zeros(len(pending) + count, 1)
             rows[: len(pending), 0, 0] = pending
-            self._execute(self._state, rows, records.outputs.zeros(1, 1), sampling, len(pending))
+            with self._busy:
+                self._engine.bind(state, rows, records.outputs.zeros(1, 1), sampling, len(pending))()
+                self._note_saturation(state)
             yield rows[len(pending) :, 0, 0]
             pending, tokens, chunk = rows[-1:, 0, 0], tokens - count, min(8 * chunk, _LARGEST_CHUNK)
 

@@ -45,27 +45,40 @@ class Port:
     def _row_axes(self) -> tuple[int, ...]:
         return tuple(axis - len(self.node.shape) for axis in row_axes(self.node.shape))
 
-    def encode(self, values: Array) -> dict[str, Array]:
-        """The integers for `values`, which must be finite and in range."""
+    def check_integers(self, values: Array) -> None:
+        low, high = self.node.bounds
+        least, most = (values.item(),) * 2 if values.size == 1 else (values.min(), values.max())
+        if not (low <= least and most <= high and (values.dtype.kind != "f" or not (values % 1).any())):
+            raise IcosaError(f"input {self.name} takes whole numbers from {low} to {high}")
+
+    def encode(self, values: Array, integers: Mapping[str, Array]) -> None:
+        """Writes `values`, which must be finite and in range, into this port's arrays among `integers`."""
+        m = integers[self.name]
+        values = values.reshape(m.shape)
         if not self.is_float:
-            low, high = self.node.bounds
-            if not (low <= values.min() and values.max() <= high and (values.dtype.kind != "f" or not (values % 1).any())):
-                raise IcosaError(f"input {self.name} takes whole numbers from {low} to {high}")
-            return {self.name: values}
+            self.check_integers(values)
+            m[...] = values
+            return
         if values.dtype != np.float32:
             with np.errstate(over="ignore"):
                 values = values.astype(np.float32)
-        peak = np.abs(values).max(self._row_axes, keepdims=True)
-        if not peak.max() < np.inf:
+        e = integers[self.name + EXPONENT]
+        exponent: int | Array
+        if e.size == 1:  # the same as below, without the cost of arrays of one element
+            peak = float(max(values.flat[values.argmax()], -values.flat[values.argmin()]))
+            exponent = math.frexp(peak)[1] - 30
+        else:
+            peaks = np.abs(values).max(self._row_axes, keepdims=True)
+            peak, exponent = peaks.max(), np.frexp(peaks)[1] - 30
+        if not peak < math.inf:
             raise IcosaError(f"input {self.name} has a NaN, or a value that is infinite in float32")
-        exponent = np.frexp(peak)[1] - 30
-        return {self.name: np.ldexp(values, -exponent), self.name + EXPONENT: exponent}
+        m[...], e[...] = np.ldexp(values, -exponent), exponent
 
     def decode(self, integers: Mapping[str, Array]) -> Array:
         if not self.is_float:
             return integers[self.name].astype(np.int64)
-        with np.errstate(over="ignore"):
-            return np.asarray(np.ldexp(integers[self.name].astype(np.float32), integers[self.name + EXPONENT]))
+        values = integers[self.name].astype(np.float32)
+        return np.ldexp(values, integers[self.name + EXPONENT], out=values)
 
 
 @dataclass(frozen=True)

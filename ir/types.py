@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -31,7 +32,7 @@ class Type:
         if self.size > MAX_ELEMENTS:
             raise IRError(f"a tensor of type {self} is over the limit of {MAX_ELEMENTS:,} elements")
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 

@@ -92,7 +92,7 @@ def banned_activations(program: Program) -> Iterator[Finding]:
         follows = node in sources and any(x in reported and x is not sources[node] for x in node.inputs)
         if not name and not follows and node in sources and node.op in ("div", "log", "pow", "mul"):
             name = _spelled_out(Chain(sources[node], node))
-        if name:
+        if name and not follows:
             yield Finding("banned-activation", f"it computes {name}", (node.location,))
         if name or follows:
             reported.add(node)

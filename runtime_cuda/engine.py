@@ -1,7 +1,9 @@
 """Runs a program in one launch: a thread block for each stream, with the token loop and sampler on the device."""
 
-import threading
 import weakref
+
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -21,7 +23,7 @@ class Cuda(Engine):
 
     def __init__(self, program: Program, binary: Binary, device: Device) -> None:
         super().__init__(program)
-        self._device, self._busy = device, threading.Lock()
+        self._device = device
         weakref.finalize(self, device.close)
         arena = 4 * binary.arena_size
         self._shared_bytes, self._global_bytes = (arena, 0) if nvptx.fits_shared(binary.arena_size) else (0, arena)
@@ -29,11 +31,14 @@ class Cuda(Engine):
             self._function = device.load(binary.code, ENTRY, self._shared_bytes)
             self._constants = device.upload("constants", np.frombuffer(binary.constants, np.uint8))
 
-    def execute(self, states: Array, inputs: Array, outputs: Array, sampling: Sampling, forced: int) -> None:
+    def bind(self, states: Array, inputs: Array, outputs: Array, sampling: Sampling, forced: int) -> Callable[[], None]:
+        return partial(self._execute, states, inputs, outputs, sampling, forced)
+
+    def _execute(self, states: Array, inputs: Array, outputs: Array, sampling: Sampling, forced: int) -> None:
         device = self._device
         blocks = min(len(states), _BLOCKS_PER_MULTIPROCESSOR * device.multiprocessors)
         arrays = {"states": states, "inputs": inputs, "outputs": outputs}
-        with self._busy, device.current():
+        with device.current():
             arena = device.buffer("arena", blocks * self._global_bytes)
             pointers = [self._constants, arena, *(device.upload(name, array) for name, array in arrays.items())]
             counts = [len(states), *run_counts(inputs, outputs, sampling, forced)]

@@ -1,4 +1,4 @@
-"""The entry point: streams, the token loop and the sampler around one step. `Engine.execute` gives its meaning.
+"""The entry point: streams, the token loop and the sampler around one step. `Engine.bind` gives its meaning.
 
     icosa_run(constants, arena, states, inputs, outputs,
               streams, steps, forced, sampling, input_stride, output_stride)

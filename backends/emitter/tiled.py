@@ -145,28 +145,26 @@ class TiledKernel(MapKernel):
                     weights_at.value = code.constant(0, 64)
                 with code.loop(group_size, tile_size) as position:
                     start = weights.of(8) + weights_at.advance(self.record_size * (RUN if self.static else 1))
-                    steps = [k * self.record_size if self.static else offsets.load((run << 3) + k) for k in range(RUN)]
-                    self._add_run([start + step for step in steps], tables.of(16), sums + position)
+                    self._add_run(start, offsets + (run << 3), tables.of(16), sums + position)
             with code.loop(group_size, tile_size) as position:
                 self._finish(sums + position)
 
-    def _add_run(self, records: list[Memory], tables: Memory, sums: Memory) -> None:
+    def _add_run(self, records: Memory, offsets: Memory, tables: Memory, sums: Memory) -> None:
         """Three 16-bit sums a component stand for the mantissa: of every term, and of those with each of its bits.
 
         Read as 32-bit lanes, their total is `65536 odd + even`, once a bias has made the even lanes unsigned. That
         and the total of the odd lanes alone are kept, modulo 2^32.
         """
-        half = self.lanes // 2
-        biased = sums.code.constant(_BIAS, 32, half).viewed(16)
-        narrow = [(biased, biased, biased)] * self.components
-        for k, record in enumerate(records):
-            terms, high, low = self.terms(record, tables + k * self.table_size)
-            narrow = [
-                (a + term, self.add_if(high, b, term), self.add_if(low, c, term))
-                for (a, b, c), term in zip(narrow, terms, strict=True)
-            ]
+        code, half = sums.code, self.lanes // 2
+        biased = code.constant(_BIAS, 32, half).viewed(16)
+        narrow = [[Variable(biased) for _ in range(3)] for _ in range(self.components)]
+        with code.loop(RUN) as k:  # unrolled, LLVM would hoist every table read and spill them
+            record = records + (k.times(self.record_size) if self.static else offsets.load(k))
+            terms, high, low = self.terms(record, tables + k.times(self.table_size))
+            for (a, b, c), term in zip(narrow, terms, strict=True):
+                a.value, b.value, c.value = a.value + term, self.add_if(high, b.value, term), self.add_if(low, c.value, term)
         for component, three in enumerate(narrow):
-            both = [part.viewed(32) for part in three]
+            both = [part.value.viewed(32) for part in three]
             for at, (a, b, c) in ((0, both), (half, [part >> 16 for part in both])):
                 place = component * self.lanes + at
                 sums.store(place, sums.load(place, half) + ((a << 1) + b << 1) + c)

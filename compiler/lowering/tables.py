@@ -15,7 +15,7 @@ from icosa.ir.types import Array
 from icosa.lowering.scaled import WIDTH, Scaled, offset
 
 TOLERANCE = 2.0**-10
-OCTAVES = 64  # inputs are resolved from 2^-64 to 2^64
+_LOWEST, _HIGHEST = -96, 128  # the octaves of input that are resolved: up to the largest float32
 _SEGMENT_BITS = range(2, 9)
 _PROBE_BITS = 10
 _FRACTION_BITS = 8
@@ -32,7 +32,6 @@ class Table:
     segment_bits: int
     error: float  # the largest that was measured, relative to the function's size nearby
     saturates: bool  # whether the function still changes beyond the last row
-    bounded: bool  # whether its largest value is near its usual ones
 
     @property
     def rows(self) -> int:
@@ -55,20 +54,20 @@ def fit(function: Function, signed: bool, lone_op: bool) -> Table | None:
             y = function(signs * x)
             return np.asarray(np.where(np.isnan(y), at_zero, y).clip(-_LARGEST, _LARGEST))
 
-        x = _grid(-OCTAVES, OCTAVES, _PROBE_BITS)
+        x = _grid(_LOWEST, _HIGHEST, _PROBE_BITS)
         y = sample(x)
     octave = np.frexp(x)[1] - 1
-    near_zero = (np.abs(y - y[:, :1]) <= np.abs(y[:, :1]) / 64).all(0) | (x < 2.0**-OCTAVES)
+    near_zero = (np.abs(y - y[:, :1]) <= np.abs(y[:, :1]) / 64).all(0) | (x < 2.0**_LOWEST)
     settled = (np.abs(y - y[:, -1:]) <= np.abs(y[:, -1:]) * 2.0**-14 + 1e-45).all(0)
     low = int(octave[~near_zero].min(initial=0))
-    high = max(low, int(octave[~settled & (x > 0)].max(initial=low))) + 1
+    high = int(octave[~settled & (x > 0)].max(initial=low)) + 1
     ordinary = np.abs(y[:, (x >= 1 / 8) & (x <= 4)])
     usual = float(np.median(ordinary[ordinary > 0])) if ordinary.any() else 0.0
 
     exact = sample(_grid(low, high, _PROBE_BITS))
     size = np.abs(exact[:, :-1]).reshape(len(signs), -1, 1 << _PROBE_BITS)
     scale = np.maximum(size, np.minimum(size.max(-1, keepdims=True), usual) / 16).clip(max(usual * 2.0**-16, 1e-45))
-    judged = slice(low == -OCTAVES, max(_CORE - low + 1, 2) if lone_op else None)
+    judged = slice(low == _LOWEST, max(_CORE - low + 1, 2) if lone_op else None)
     for bits in _SEGMENT_BITS:
         ends, step = exact[:, :: 1 << _PROBE_BITS - bits], 1 << _PROBE_BITS - bits
         lines = ends[:, :-1, None] + np.diff(ends)[..., None] * np.arange(step) / step
@@ -77,8 +76,7 @@ def fit(function: Function, signed: bool, lone_op: bool) -> Table | None:
         if error <= TOLERANCE or (lone_op and bits == _SEGMENT_BITS[-1]):
             failing = np.quantile(errors, 0.9, axis=-1).max(0) > 16 * TOLERANCE
             rows = next((row for row in np.flatnonzero(failing) if row + low > _CORE), len(failing))
-            saturates = rows < len(failing) or high >= OCTAVES
-            return Table(ends[:, : (rows << bits) + 1], low, bits, error, saturates, np.abs(y).max() <= 64 * usual)
+            return Table(ends[:, : (rows << bits) + 1], low, bits, error, saturates=rows < len(failing))
     return None
 
 
@@ -88,7 +86,7 @@ def _entries(table: Table) -> tuple[Array, int]:
     size = np.maximum(np.abs(start) / 8191, np.abs(slope) / 511)
     exponent = np.frexp(size)[1]
     top = int(exponent.max(where=size > 0, initial=-200))
-    exponent = np.where(size > 0, exponent, -500).clip(top - (31 if table.bounded else 255))
+    exponent = np.where(size > 0, exponent, -500).clip(top - 255)
     value, rise = (np.rint(np.ldexp(part, -exponent)).astype(np.int64) for part in (start, slope))
     return (value << 18 | rise + 512 << 8 | top - exponent).ravel(), top
 
@@ -113,5 +111,4 @@ def look_up(table: Table, x: Scaled, name: str) -> tuple[Scaled, Node | None]:
     m = (word >> 18 << 16) + make("product", slope, position & (1 << _FRACTION_BITS) - 1, shift=_FRACTION_BITS)
     if table.values.min() >= 0:
         m = build.maximum(m, 0)
-    y = Scaled(m >> (word & 31), constant(top - 16), 2) if table.bounded else Scaled(m, top - 16 - (word & 255), 2)
-    return y, beyond if table.saturates else None
+    return Scaled(m, top - 16 - (word & 255), 2), beyond if table.saturates else None

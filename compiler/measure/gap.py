@@ -55,7 +55,7 @@ def compare(interface: Interface, rows: Rows, before: Mapping[str, Array], after
         if not np.isfinite(output).all():
             raise IcosaError(f"the float model's output {name} is not finite on this data")
     name, port = next(iter(interface.outputs.items()))
-    steps, streams = before[name].shape[:2]
+    steps, streams = rows.steps, rows.streams
     errors = [_error(before[name], after[name], port.is_float) for name, port in interface.outputs.items()]
     result: dict[str, Any] = {"rows": steps * streams, "relative_rms": round(max(errors), 6)}
     if port.is_float and port.node.shape[-1:] > (1,):

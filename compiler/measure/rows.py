@@ -23,6 +23,8 @@ WINDOW, WINDOWS = 512, 64  # text is scored on this many evenly spaced windows, 
 @dataclass(frozen=True)
 class Rows:
     inputs: dict[str, Array]  # [steps, streams, *shape]
+    steps: int
+    streams: int
     labels: Array | None  # in the order of the rows, steps first
 
 
@@ -57,10 +59,11 @@ class Data:
     def rows(self, interface: Interface) -> Rows:
         if isinstance(self.content, str):
             return _text_rows(interface, self.content)
-        calls = arrays.as_calls(interface.inputs, self.content)[0]
-        axis = 1 if interface.states else 0
+        calls, count, _ = arrays.as_calls(interface.inputs, self.content)
+        steps, streams = (count, 1) if interface.states else (1, count)
         labels = None if LABELS in interface.inputs else self.content.get(LABELS)
-        return Rows({name: np.expand_dims(x, axis) for name, x in calls.items()}, labels)
+        inputs = {name: x.reshape(steps, streams, *interface.inputs[name].node.shape) for name, x in calls.items()}
+        return Rows(inputs, steps, streams, labels)
 
 
 def _text_rows(interface: Interface, text: str) -> Rows:
@@ -73,4 +76,4 @@ def _text_rows(interface: Interface, text: str) -> Rows:
     count = min(WINDOWS, (len(tokens) - 1) // length)
     starts = np.linspace(0, len(tokens) - 1 - length, count).astype(np.int64)
     windows = tokens[np.arange(length + 1)[:, None] + starts].astype(np.int64)
-    return Rows({port.name: windows[:-1].reshape(length, count, *port.node.shape)}, windows[1:].ravel())
+    return Rows({port.name: windows[:-1].reshape(length, count, *port.node.shape)}, length, count, windows[1:].ravel())

@@ -45,6 +45,7 @@ class Form:
     name: str = ""  # of the weights
     span: int = 1  # how many products the source computes for an element, zero weights included
     has_matmul: bool = False
+    unflattened: Shape = ()  # the axes that a reshape gave to a source with a single axis of features
     index: Node | None = None  # if set, the matrix holds signed numbers of gathered weights (see Gathered)
 
     @staticmethod
@@ -176,6 +177,8 @@ class LinearForms:
     def _carry(self, node: Node, forms: dict[Node, Form], unweighted: bool) -> Form | None:
         """Follows a form through an op that adds no weights."""
         get = self._input if unweighted else forms.get
+        if node.op == "reshape" and len(node.inputs[0].shape) <= 2 and unweighted and node.inputs[0] not in forms:
+            return replace(Form.identity(node.inputs[0]).moved(node.rearrange), unflattened=node.shape)
         if node.rearranges:
             return (form := get(node.inputs[0])) and form.moved(node.rearrange)
         if node.op == "concat":

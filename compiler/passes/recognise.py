@@ -60,10 +60,11 @@ class _Stage:
 
     def channels(self, matrix: Any) -> Share:
         """The most channels that an output reads. Axes along which rows differ (batch, time, space) are ignored."""
-        shape = self.form.source.shape or (1,)
-        across_rows, in_row = (np.unravel_index(part, shape) for part in (self.reads[:, 0], self.reads[0]))
-        axes = [axis for axis in range(len(shape)) if np.ptp(in_row[axis]) and not np.ptp(across_rows[axis])]
-        if not axes:
+        for shape in filter(None, (self.form.source.shape, self.form.unflattened)):
+            across_rows, in_row = (np.unravel_index(part, shape) for part in (self.reads[:, 0], self.reads[0]))
+            if axes := [axis for axis in range(len(shape)) if np.ptp(in_row[axis]) and not np.ptp(across_rows[axis])]:
+                break
+        else:
             return Share(1, 1)
         sizes = [shape[axis] for axis in axes]
         channel = np.ravel_multi_index([in_row[axis] for axis in axes], sizes)

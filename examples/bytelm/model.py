@@ -1,6 +1,7 @@
 """A lawful byte-level language model, and the dense control that it is measured against."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -26,9 +27,9 @@ def _stack(
     return nn.Sequential(*layers, nn.RMSNorm(width), linear(width, VOCABULARY, bias=True), head)
 
 
-def lawful(width: int = 512, depth: int = 3) -> nn.Sequential:
-    """Quaternion maps that read a static quarter of their inputs, algebraic gates and an algebraic head."""
-    return _stack(width, depth, nn.RoutedLinear, nn.Recurrence, nn.GatedUnit, nn.Head())
+def lawful(width: int = 512, depth: int = 3, keep: float = 0.25) -> nn.Sequential:
+    """Quaternion maps that read a static share of their inputs, algebraic gates and an algebraic head."""
+    return _stack(width, depth, partial(nn.RoutedLinear, keep=keep), nn.Recurrence, nn.GatedUnit, nn.Head())
 
 
 class _SigmoidRecurrence(nn.Recurrence):

@@ -7,6 +7,7 @@
 import argparse
 import json
 import math
+from functools import partial
 from pathlib import Path
 
 import corpus
@@ -68,6 +69,7 @@ def main() -> None:
     parser.add_argument("--control", action="store_true", help="train the dense control, which breaks the rules")
     parser.add_argument("--width", type=int, help="channels (default: 512, or 128 for the control)")
     parser.add_argument("--depth", type=int, default=3)
+    parser.add_argument("--keep", type=float, default=0.25, help="the share of its inputs that a map's output reads")
     parser.add_argument("--steps", type=int, default=12_000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--bfloat16", action="store_true", help="products in bfloat16: faster where the CPU has it")
@@ -81,7 +83,8 @@ def main() -> None:
 
     torch.manual_seed(arguments.seed)
     width = arguments.width or (128 if arguments.control else 512)
-    model = (models.control if arguments.control else models.lawful)(width, arguments.depth)
+    build = models.control if arguments.control else partial(models.lawful, keep=arguments.keep)
+    model = build(width, arguments.depth)
     arguments.output.mkdir(parents=True, exist_ok=True)
     train(model, training, arguments.steps, arguments.seed, arguments.bfloat16)
     if arguments.control:
