@@ -40,8 +40,8 @@ _X86 = _patterns(
     floating=r"f.* v?cvt.* .*[ps][sdh]",
 )
 _ARM = _patterns(
-    allowed=r"""mov[knzi]? ldu?r(s?[bhw])? stu?r[bh]? ldp(sw)? stp (add|sub|neg|and|bic|adc|sbc)s? or[rn] eo[rn] mvn cm[pn]
-        ccm[pn] tst ls[lr] asr ror extr clz rev(16|32)? [su]?bf(x|xil|iz|i|m) [su]xt[bhw] cs(el|inc|inv|neg|et|etm)
+    allowed=r"""mov[knzi]? ldu?r(s?[bhw])? stu?r[bh]? ldp(sw)? stp (add|sub|neg|and|bic|adc|sbc)s? or[rn] eo[rn] mvn
+        c?cm[pn] tst ls[lr] asr ror extr clz rev(16|32)? [su]?bf(x|xil|iz|i|m) [su]xt[bhw] cs(el|inc|inv|neg|et|etm)
         c(inc|inv|neg) b(\.[a-z]{2})? bl [ct]bn?z ret nop adrp? dup""",
     counted="fmov",
     multiplier=r"[su]?(mul|madd|msub|mneg|div|ml[as]|dot).*",

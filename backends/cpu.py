@@ -28,7 +28,9 @@ class Cpu(Engine):
     def __init__(self, program: Program, target: Target, binary: Binary, threads: int = 1) -> None:
         super().__init__(program)
         self._jit = binding.create_lljit_compiler(target_machine(target), use_jit_link=True)
-        self._library = binding.JITLibraryBuilder().add_object_img(binary.code).export_symbol(ENTRY).link(self._jit, ENTRY)
+        self._library = (
+            binding.JITLibraryBuilder().add_object_img(binary.code).export_symbol(ENTRY).link(self._jit, ENTRY)
+        )
         self._run = ctypes.CFUNCTYPE(None)(self._library[ENTRY])  # its arguments are converted once, by `bind`
         self._constants = _aligned(len(binary.constants), binary.constants)
         self._arenas = [_aligned(4 * binary.arena_size) for _ in range(threads)]
@@ -37,7 +39,7 @@ class Cpu(Engine):
     def bind(self, states: Array, inputs: Array, outputs: Array, sampling: Sampling, forced: int) -> Callable[[], None]:
         counts = run_counts(inputs, outputs, sampling, forced)
         workers = min(len(self._arenas), len(states))
-        shares = []
+        shares: list[Callable[[], None]] = []
         for worker, arena in enumerate(self._arenas[:workers]):
             first, stop = (len(states) * n // workers for n in (worker, worker + 1))
             # These pointers keep their arrays alive.

@@ -83,7 +83,9 @@ def graph_loop(model: onnx.ModelProto) -> Callable[[], object]:
     count, again, still = scalar("i", 7), scalar("again", 9), scalar("still", 9)
     nodes = [*step.node, helper.make_node("Identity", ["again"], ["still"])]
     body = helper.make_graph(nodes, "step", [count, again, *step.input], [still, *step.output], step.initializer)
-    first, last = ([helper.make_value_info(f"{side}_{x.name}", x.type) for x in step.input] for side in ("first", "last"))
+    first, last = (
+        [helper.make_value_info(f"{side}_{x.name}", x.type) for x in step.input] for side in ("first", "last")
+    )
     loop = helper.make_node("Loop", ["tokens", "", *(x.name for x in first)], [x.name for x in last], body=body)
     graph = helper.make_graph([loop], "generate", [scalar("tokens", 7), *first], last)
     session = ort_session(helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version))

@@ -62,7 +62,9 @@ def main() -> None:
             for route, layer in (("static", nn.RoutedLinear), ("top-k", nn.TopKLinear)):
                 icosa.compile(layer(inputs, outputs), artifact := Path(folder, f"{route}.icosa"), policy="integer")
                 for target in host_targets()[: 2 if route == "static" else 1]:
-                    calls[f"icosa {target.name}, {route}"] = partial(icosa.load(artifact, target=target.name).run, {"x": x})
+                    calls[f"icosa {target.name}, {route}"] = partial(
+                        icosa.load(artifact, target=target.name).run, {"x": x}
+                    )
         for block in (128, 256):
             calls[f"ONNX Runtime MatMulNBits, block {block}"] = matmul_nbits(x, outputs, block)
         times = race({name: repeated(call) for name, call in calls.items()}, CALLS)

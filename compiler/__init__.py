@@ -26,7 +26,12 @@ __all__ = [
     "parity",
     "show_ir",
 ]
-_HOMES = {"IcosaError": "ir.errors", "RuleError": "reports", "audit": "machine_code", **dict.fromkeys(("Session", "inspect", "load"), "session")}
+_HOMES = {
+    "IcosaError": "ir.errors",
+    "RuleError": "reports",
+    "audit": "machine_code",
+    **dict.fromkeys(("Session", "inspect", "load"), "session"),
+}
 
 
 def __getattr__(name: str) -> Any:

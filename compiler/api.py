@@ -64,7 +64,9 @@ def _run_float(pipeline: Pipeline, served: Program, rows: Rows | None) -> tuple[
 
 
 def _ports(ports: Mapping[str, Port]) -> dict[str, Any]:
-    return {name: {"shape": list(x.node.shape), "type": "float" if x.is_float else "integer"} for name, x in ports.items()}
+    return {
+        name: {"shape": list(x.node.shape), "type": "float" if x.is_float else "integer"} for name, x in ports.items()
+    }
 
 
 def _check_output(output: files.PathLike) -> None:
@@ -96,7 +98,7 @@ def compile(
     rules = Policy.named(policy, strict, _listed(waive))
     _check_output(output)
     registered = sheets.Sheet.load(sheet) if sheet else None
-    data = data if data is not None else registered and registered.evaluation
+    data = registered.evaluation if data is None and registered else data
     held_out = Data.load(data) if data is not None else None
 
     progress("importing the model")
@@ -108,7 +110,9 @@ def compile(
         findings.append(Finding("no-sheet", "no sheet registers this experiment"))
     else:
         findings += registered.findings(model_hash, held_out.sha256() if held_out else None)
-        findings += [] if held_out else [Finding("sheet-incomplete", "there is no data, so the export gap is not measured")]
+        findings += (
+            [] if held_out else [Finding("sheet-incomplete", "there is no data, so the export gap is not measured")]
+        )
     if refuses(rules.judge(findings)):
         raise RuleError(LintReport(rules.name, rules.judge(findings), weights))
 
@@ -198,7 +202,9 @@ def draft_sheet(
     if held_out:
         fields["data.evaluation_sha256"] = held_out.sha256()
     if isinstance(data, str | os.PathLike):
-        fields["data.evaluation"] = Path(os.path.relpath(Path(data).resolve(), Path(output).resolve().parent)).as_posix()
+        fields["data.evaluation"] = Path(
+            os.path.relpath(Path(data).resolve(), Path(output).resolve().parent)
+        ).as_posix()
     files.write_atomically(output, sheets.draft(fields).encode(errors="replace"))
 
 

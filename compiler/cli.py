@@ -183,7 +183,9 @@ def audit(
 
 
 @sheet_app.command("init", epilog="Example: icosa sheet init model.onnx --data rows.npz -o sheet.toml")
-def sheet_init(model: Model, output: Output, data: Annotated[Path | None, _DATA] = None, factory: Factory = None) -> None:
+def sheet_init(
+    model: Model, output: Output, data: Annotated[Path | None, _DATA] = None, factory: Factory = None
+) -> None:
     """Draft a sheet that `compile` accepts as it stands, as a candidate."""
     icosa.draft_sheet(model, output, data=data, factory=factory)
     print(printable(f"wrote {output}"), file=sys.stderr)

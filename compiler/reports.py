@@ -166,7 +166,9 @@ class AuditReport(Report):
             verdict = "FAILED" if audit.violations else "no float, multiply, divide or library call"
             yield f"{self.target} {audit.form}: {counted(audit.instructions, 'instruction')}, {verdict}"
             if audit.counted:
-                yield "  only moving or shifting bits: " + ", ".join(f"{n} {op}" for op, n in audit.counted.most_common())
+                yield "  only moving or shifting bits: " + ", ".join(
+                    f"{n} {op}" for op, n in audit.counted.most_common()
+                )
 
 
 def manifest_text(manifest: Mapping[str, Any]) -> str:

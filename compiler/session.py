@@ -142,10 +142,14 @@ class Session:
 
     def _prompt_tokens(self, prompt: str | Sequence[int], tokens: int, seed: int | None) -> Array:
         if not self.interface.language:
-            raise IcosaError("this is not a language model: that has one token input and one output over its vocabulary")
+            raise IcosaError(
+                "this is not a language model: that has one token input and one output over its vocabulary"
+            )
         if seed is not None and not self.interface.gives_weights:
             raise IcosaError("the model's outputs can be negative, so they are scores: decode greedily, with no seed")
-        given = text_tokens(self.interface, prompt) if isinstance(prompt, str) else arrays.as_numbers("a prompt", prompt)
+        given = (
+            text_tokens(self.interface, prompt) if isinstance(prompt, str) else arrays.as_numbers("a prompt", prompt)
+        )
         if given.ndim != 1 or not given.size or tokens < 0:
             raise IcosaError("generating needs a prompt of at least one token, and a count that is not negative")
         self.interface.language[0].check_integers(given)

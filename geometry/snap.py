@@ -62,7 +62,7 @@ def _norm(q: Floats) -> Floats:
 
 
 def greedy(q: Floats) -> Blocks:
-    """The published snap of nonzero rows: g1 nearest the direction, g2 nearest what is left, the scale nearest in log."""
+    """The published snap of nonzero rows: g1 nearest the direction, g2 nearest the rest, the scale nearest in log."""
     size = _norm(q)
     unit = q / size[:, None]
     g1 = nearest_icosian(unit)
@@ -115,7 +115,7 @@ def snap_map(weights: NDArray[Any], method: str = "nearest") -> SnappedMap:
     """Snaps `weights [outputs, inputs, 4]`. A block too small for its output's exponent range becomes zero."""
     flat = weights.reshape(-1, 4)
     fields = np.zeros((4, len(flat)), np.int16)
-    live = flat.any(-1)
+    live = np.asarray(flat.any(-1))
     for start in range(0, len(flat), _CHUNK):
         chosen = start + np.flatnonzero(live[start : start + _CHUNK])
         fields[:, chosen] = SNAPS[method](flat[chosen].astype(np.float64))

@@ -49,7 +49,9 @@ def select_elements(x: Node, index: Array) -> Node:
     """The elements of `x` at the flat positions `index`."""
     first = int(index.flat[0])
     if np.array_equal(index.ravel(), first + np.arange(index.size)):
-        return reshape(x if index.size == x.size else sliced(reshape(x, -1), 0, first, first + index.size), *index.shape)
+        return reshape(
+            x if index.size == x.size else sliced(reshape(x, -1), 0, first, first + index.size), *index.shape
+        )
     return take(reshape(x, -1), index)
 
 

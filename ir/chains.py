@@ -41,7 +41,9 @@ class Chain:
         with np.errstate(all="ignore"):
             for node in self.nodes:
                 if node.inputs:
-                    values[node] = OPS[node.op].meaning(*(values[operand] for operand in node.inputs), **node.attributes)
+                    values[node] = OPS[node.op].meaning(
+                        *(values[operand] for operand in node.inputs), **node.attributes
+                    )
                 else:
                     values[node] = node.array.astype(np.float64 if node.dtype == F32 else np.int64).reshape(())
         return values[self.end]

@@ -57,9 +57,9 @@ def decode(codes: Array) -> tuple[Array, Array, Array, Array, Array, Array]:
 def _products(x: Array) -> Array:
     """`[..., 4]` blocks as `[..., 64, 4]`: the product with every axis."""
     coefficients = np.zeros((3, 4, TABLE_SIZE), np.int32)
-    for a, terms in enumerate(table_terms()):
+    for entry, terms in enumerate(table_terms()):
         for kind, component, sign in terms:
-            coefficients[kind, component, a] += sign
+            coefficients[kind, component, entry] += sign
     table = np.concatenate(scalings(x.astype(np.int32)), -1) @ coefficients.reshape(12, TABLE_SIZE)
     a, c = np.indices((TABLE_SIZE, 4))
     return np.asarray(table[..., a ^ c] * COMPONENT_SIGNS[c, a & 3].astype(np.int32))

@@ -229,7 +229,7 @@ def _take_along_type(types: Types, a: Attributes) -> Type:
 
 def _take(x: Array, index: Array, axis: int) -> Array:
     if len(x) == 1:
-        return np.moveaxis(x[0].take(index, axis), axis, 0)
+        return np.asarray(np.moveaxis(x[0].take(index, axis), axis, 0))
     if len(index) == 1:
         return np.asarray(x.take(index[0], axis + 1))
     return np.stack([row.take(i, axis) for row, i in zip(x, index, strict=True)])

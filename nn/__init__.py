@@ -5,6 +5,7 @@ from icosa.nn.containers import Residual, Sequential, Step
 from icosa.nn.layers import Embedding, Gate, GatedUnit, Head, ReLU, RMSNorm, gate, log_score
 from icosa.nn.quaternion import RoutedLinear, TopKLinear, hamilton
 from icosa.nn.recurrent import CausalConv, Recurrence
+from icosa.nn.snapping import harden, snap_weights
 
 __all__ = [
     "CausalConv",
@@ -22,7 +23,9 @@ __all__ = [
     "TopKLinear",
     "gate",
     "hamilton",
+    "harden",
     "load",
     "log_score",
     "save",
+    "snap_weights",
 ]

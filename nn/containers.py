@@ -44,9 +44,9 @@ class Step(nn.Module):
                     y = advance(child, y)
                 return layer.join(x, y)
             if isinstance(layer, Stateful):
-                y, state = layer(x, states[len(following)])
-                following.append(state)
-                return y
+                stepped: tuple[Tensor, Tensor] = layer(x, states[len(following)])
+                following.append(stepped[1])
+                return stepped[0]
             if any(isinstance(child, Stateful) for child in layer.modules()):
                 raise ValueError(
                     f"{type(layer).__name__} holds a stateful layer: put it in an icosa.nn.Sequential or Residual, "

@@ -47,7 +47,9 @@ def _select_blocks(x: Tensor, order: Tensor) -> Tensor:
     return x.index_select(-1, channels)
 
 
-class _QuaternionMap(Layer):
+class QuaternionMap(Layer):
+    """The weights of a routed map. While `snap_weights` has them part snapped, the forward pass uses that blend."""
+
     def __init__(self, in_features: int, out_features: int, keep: float, bias: bool) -> None:
         super().__init__()
         if min(in_features, out_features) < 4 or in_features % 4 or out_features % 4:
@@ -58,16 +60,32 @@ class _QuaternionMap(Layer):
         self.fan_in = max(1, round(keep * in_features / 4))
         self.quaternion = nn.Parameter(torch.randn(out_features // 4, in_features // 4, 4) / (12 * self.fan_in) ** 0.5)
         self.bias = nn.Parameter(torch.zeros(out_features)) if bias else None
+        self.snapped: tuple[float, Tensor] | None = None
 
     def arguments(self) -> dict[str, Any]:
         return super().arguments() | {"bias": self.bias is not None}
+
+    def routed_blocks(self) -> Tensor:
+        """The blocks that can be read: `[out/4, fan_in, 4]` on a static route, and all of them on a dynamic one."""
+        return self.quaternion
+
+    def set_routed_blocks(self, blocks: Tensor) -> None:
+        with torch.no_grad():
+            self.quaternion.copy_(blocks)
+
+    def _blocks(self) -> Tensor:
+        blocks = self.routed_blocks()
+        if self.snapped is None:
+            return blocks
+        alpha, points = self.snapped
+        return blocks + alpha * (points - blocks).detach()  # the gradient passes straight through
 
     def _finish(self, y: Tensor, x: Tensor) -> Tensor:
         y = y.reshape(*x.shape[:-1], self.out_features)
         return y if self.bias is None else y + self.bias
 
 
-class RoutedLinear(_QuaternionMap):
+class RoutedLinear(QuaternionMap):
     """A quaternion map with a static route: each of `1 / keep` groups of outputs reads its own random inputs.
 
     `quaternion` is `[out/4, in/4, 4]`. Blocks off the route are zero and are never read. `route[g]` lists the input
@@ -91,7 +109,6 @@ class RoutedLinear(_QuaternionMap):
         return columns[..., None].expand(-1, -1, 4)
 
     def routed_blocks(self) -> Tensor:
-        """The blocks on the route, `[out/4, fan_in, 4]`."""
         return self.quaternion.gather(1, self._positions())
 
     def set_routed_blocks(self, blocks: Tensor) -> None:
@@ -100,14 +117,14 @@ class RoutedLinear(_QuaternionMap):
 
     def forward(self, x: Tensor) -> Tensor:
         groups = len(self.route)
-        matrices = _expand(self.routed_blocks().unflatten(0, (groups, -1)).transpose(1, 2))
+        matrices = _expand(self._blocks().reshape(groups, -1, self.fan_in, 4).transpose(1, 2))
         shuffle = _select_blocks if torch.compiler.is_exporting() else _Shuffle.apply
         rows = shuffle(x.reshape(-1, self.in_features), self.route.flatten())
         y = torch.bmm(rows.unflatten(1, (groups, -1)).transpose(0, 1), matrices)
         return self._finish(y.transpose(0, 1), x)
 
 
-class TopKLinear(_QuaternionMap):
+class TopKLinear(QuaternionMap):
     """A quaternion map with a dynamic route: every output reads the `keep` share of blocks that are largest in L1.
 
     `quaternion` is `[out/4, in/4, 4]`. Ties go to the lowest index, as they do when served.
@@ -119,7 +136,7 @@ class TopKLinear(_QuaternionMap):
     def forward(self, x: Tensor) -> Tensor:
         blocks = x.reshape(-1, self.in_features // 4, 4)
         sizes = blocks.detach().abs().sum(-1)
-        matrix = _expand(self.quaternion.transpose(0, 1))
+        matrix = _expand(self._blocks().transpose(0, 1))
         exporting = torch.compiler.is_exporting()
         if exporting:
             route = sizes.topk(self.fan_in).indices
@@ -127,7 +144,7 @@ class TopKLinear(_QuaternionMap):
             route = sizes.argsort(dim=-1, descending=True, stable=True)[:, : self.fan_in]
         chosen = blocks.gather(1, route[..., None].expand(-1, -1, 4)).flatten(1)
         if exporting:  # embedding_bag would export as a Loop
-            y = chosen[:, None] @ matrix.unflatten(0, (-1, 4))[route].flatten(1, 2)
+            y = chosen[:, None] @ matrix.view(-1, 4, self.out_features)[route].flatten(1, 2)
         else:
             channels = (4 * route[..., None] + torch.arange(4, device=x.device)).flatten(1)
             y = functional.embedding_bag(channels, matrix, per_sample_weights=chosen.to(matrix.dtype), mode="sum")

@@ -30,7 +30,7 @@ class CausalConv(Stateful):
         return self._mix([x] + [functional.pad(x, (0, 0, lag, 0))[..., :-lag, :] for lag in range(1, self.taps)])
 
     def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        delayed = [x, *state.split(self.features, -1)]
+        delayed = [x, *state.chunk(self.taps - 1, -1)]
         return self._mix(delayed), torch.cat(delayed[:-1], -1)
 
 

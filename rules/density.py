@@ -17,7 +17,11 @@ MAX_TERMS = 8
 
 
 def _map(node: Node) -> Iterator[Finding]:
-    (part, whole), terms, quaternion = node.attributes["fan_in"], node.attributes["terms"], node.attributes["components"] == 4
+    (part, whole), terms, quaternion = (
+        node.attributes["fan_in"],
+        node.attributes["terms"],
+        node.attributes["components"] == 4,
+    )
     if terms > MAX_TERMS and part > 1 and 2 * part > whole:
         reach = f"all {whole}" if part == whole else f"{part} of the {whole}"
         unit = "input blocks" if quaternion and terms >= 4 * part else "input channels"

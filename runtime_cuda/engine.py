@@ -1,7 +1,6 @@
 """Runs a program in one launch: a thread block for each stream, with the token loop and sampler on the device."""
 
 import weakref
-
 from collections.abc import Callable
 from functools import partial
 

@@ -131,7 +131,9 @@ class Block:
     def put(self, register, value):
         dtype = REGISTER_TYPES[register[1:].rstrip("0123456789")]
         value = value.astype(dtype, copy=False)
-        self.values[register] = value if self.active is None else np.where(self.active, value, self.get(register, dtype))
+        self.values[register] = (
+            value if self.active is None else np.where(self.active, value, self.get(register, dtype))
+        )
 
     def run(self):
         """Runs the threads that are furthest behind, until all wait at one barrier or have returned."""
@@ -193,7 +195,9 @@ class Block:
         """Packs or unpacks a pair of registers."""
         half = np.dtype(f"u{dtype.itemsize // 2}")
         if result[0] == "{":
-            for name, part in zip(result[1:-1].split(", "), self.get(source, dtype).view(half).reshape(-1, 2).T, strict=True):
+            for name, part in zip(
+                result[1:-1].split(", "), self.get(source, dtype).view(half).reshape(-1, 2).T, strict=True
+            ):
                 if name[0] == "%":
                     self.put(name, part)
         else:

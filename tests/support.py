@@ -32,7 +32,9 @@ class Graph:
     def __getattr__(self, op):
         def node(*operands, results=1, domain=None, **attributes):
             names = [f"{op.lower()}{len(self.nodes)}_{i}" for i in range(results)]
-            self.nodes.append(helper.make_node(op, list(map(self.operand, operands)), names, domain=domain, **attributes))
+            self.nodes.append(
+                helper.make_node(op, list(map(self.operand, operands)), names, domain=domain, **attributes)
+            )
             return names if results > 1 else names[0]
 
         return node
@@ -42,7 +44,9 @@ class Graph:
         nodes = self.nodes + [helper.make_node("Identity", [value], [name]) for name, value in outputs.items()]
         graph = helper.make_graph(nodes, "g", self.inputs, [onnx.ValueInfoProto(name=x) for x in outputs], self.weights)
         opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("custom", 1)]
-        onnx.save(onnx.shape_inference.infer_shapes(helper.make_model(graph, opset_imports=opsets, ir_version=10)), path)
+        onnx.save(
+            onnx.shape_inference.infer_shapes(helper.make_model(graph, opset_imports=opsets, ir_version=10)), path
+        )
         return path
 
 

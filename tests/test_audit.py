@@ -67,6 +67,11 @@ def test_an_unknown_opcode_fails():
 
 
 def test_sass_may_multiply_only_by_zero_or_a_power_of_two():
-    lines = ["IMAD R1, R2, 0x8, R3", "IMAD.MOV.U32 R1, RZ, RZ, 0x7", "IMAD R1, R2, 0x6, R3", "IMAD.X R1, R2, R4, RZ, P0"]
+    lines = [
+        "IMAD R1, R2, 0x8, R3",
+        "IMAD.MOV.U32 R1, RZ, RZ, 0x7",
+        "IMAD R1, R2, 0x6, R3",
+        "IMAD.X R1, R2, R4, RZ, P0",
+    ]
     found = audit.audit_sass("".join(f"   /*00{i}0*/  {line} ;\n" for i, line in enumerate(lines)))
     assert (found.counted.total(), found.violations.total()) == (2, 2)

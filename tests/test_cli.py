@@ -72,7 +72,10 @@ def test_text_gives_the_same_gap_however_it_was_saved(run, tmp_path):
     text = (tmp_path / "text.txt").read_text(encoding="utf-8")
     (tmp_path / "windows.TXT").write_text(text, encoding="utf-8-sig", newline="\r\n")
     for name in ("text.txt", "windows.TXT"):
-        assert run(f"compile checkpoint -o {name}.icosa --data {name} --policy integer --waive export-gap:untrained")[0] == 0
+        assert (
+            run(f"compile checkpoint -o {name}.icosa --data {name} --policy integer --waive export-gap:untrained")[0]
+            == 0
+        )
     assert icosa.inspect("text.txt.icosa")["export_gap"]["loss"]["before"] > 7
     assert (tmp_path / "text.txt.icosa").read_bytes() == (tmp_path / "windows.TXT.icosa").read_bytes()
 

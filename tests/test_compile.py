@@ -91,7 +91,10 @@ def test_a_full_sheet_with_a_second_persons_review_releases(files, tmp_path):
     own, other = (edited_sheet(files, *fields, ('""', f'"{name}"')).read_text() for name in "aB")
     for text, status in ((own, "candidate"), (other, "released")):
         (files / "edited.toml").write_text("\ufeff" + text, newline="\r\n")
-        assert icosa.compile(files / "m.onnx", tmp_path / "m.icosa", sheet=files / "edited.toml").manifest["status"] == status
+        assert (
+            icosa.compile(files / "m.onnx", tmp_path / "m.icosa", sheet=files / "edited.toml").manifest["status"]
+            == status
+        )
 
 
 @pytest.mark.parametrize(
@@ -150,7 +153,9 @@ def test_a_model_that_mixes_its_batch_is_refused(tmp_path):
     g = Graph()
     x = g.input("x", 4)
     with pytest.raises(icosa.IcosaError, match="mixes the rows of a batch"):
-        icosa.compile(g.save(tmp_path / "m.onnx", g.Sub(x, g.ReduceMean(x, [0]))), tmp_path / "m.icosa", policy="integer")
+        icosa.compile(
+            g.save(tmp_path / "m.onnx", g.Sub(x, g.ReduceMean(x, [0]))), tmp_path / "m.icosa", policy="integer"
+        )
 
 
 def test_a_fixed_batch_and_a_dynamic_length(tmp_path, rng):

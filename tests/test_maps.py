@@ -57,13 +57,19 @@ ONNX_MAPS = {
     "zero blocks": (lambda g, x: g.MatMul(x, expanded(routed(9, 16))), "static, fan_in = 4/16", ["dense-kernel"]),
     "planar": (lambda g, x: g.MatMul(x, planar(expanded(routed(40, 16)))), "static, fan_in = 4/16", ["dense-kernel"]),
     "right product": (lambda g, x: g.MatMul(x, right_product(routed(5, 16))), "fan_in = 4/16", ["dense-kernel"]),
-    "gemm": (lambda g, x: g.Gemm(x, expanded(routed(5, 16, 0.5)).T, R.normal(size=20), transB=1), "8/16", ["dense-kernel"]),
+    "gemm": (
+        lambda g, x: g.Gemm(x, expanded(routed(5, 16, 0.5)).T, R.normal(size=20), transB=1),
+        "8/16",
+        ["dense-kernel"],
+    ),
     "dense": (lambda g, x: g.MatMul(x, expanded(routed(70, 16, 1))), "fan_in = 16/16", ["dense-contraction"]),
     "chunks after a gain": (chunks, "static, fan_in = 8/16", []),
     "rows": (lambda g, x: g.MatMul(g.Reshape(x, [0, 2, 32]), expanded(routed(3, 8, 0.5))), "4/8", ["dense-kernel"]),
     "convolution": (grouped_convolution, "fan_in = 2/4, terms = 24, components = 4", []),
     "real groups": (
-        lambda g, x: g.Einsum(g.Reshape(g.Slice(x, [0], [60], [1]), [0, 4, 15]), R.normal(size=(4, 15, 11)), equation="ngi,gio->ngo"),
+        lambda g, x: g.Einsum(
+            g.Reshape(g.Slice(x, [0], [60], [1]), [0, 4, 15]), R.normal(size=(4, 15, 11)), equation="ngi,gio->ngo"
+        ),
         "fan_in = 15/64, terms = 15, components = 1",
         [],
     ),
@@ -177,7 +183,9 @@ def test_the_kernel_follows_its_definition_in_python_integers(rng):
         for k in range(5):
             g1, g2, m, e = (int(field[j, k]) for field in blocks)
             s1, s2 = (-1 if negated[g] else 1 for g in (g1, g2))
-            total += (4 + m) * s1 * ((4 * products[k][axis[g1]][c] + s1 * s2 * products[k][axis[g2]][c]) // 2 ** (e + 2))
+            total += (
+                (4 + m) * s1 * ((4 * products[k][axis[g1]][c] + s1 * s2 * products[k][axis[g2]][c]) // 2 ** (e + 2))
+            )
         assert found[j, c] == total
     assert relative_error(found / 4, icosians.hamilton(blocks.values(), x.astype(float)).sum(1)) < 0.01
 
@@ -204,7 +212,9 @@ def test_the_greedy_snap_is_an_option_and_is_worse(tmp_path, rng):
     g, data = Graph(), {"x": rng.normal(size=(64, 256))}
     model = g.save(tmp_path / "m.onnx", g.MatMul(g.input("x", 256), expanded(routed(64, 64))))
     errors = [
-        icosa.compile(model, tmp_path / "m.icosa", data=data, policy="integer", snap=snap).manifest["export_gap"]["relative_rms"]
+        icosa.compile(model, tmp_path / "m.icosa", data=data, policy="integer", snap=snap).manifest["export_gap"][
+            "relative_rms"
+        ]
         for snap in ("nearest", "greedy")
     ]
     assert errors == pytest.approx([0.083, 0.107], abs=0.006)

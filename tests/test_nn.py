@@ -29,7 +29,9 @@ def test_top_k_keeps_the_largest_blocks_with_ties_to_the_lowest_index():
     torch.testing.assert_close(layer(x), (x * mask) @ dense(layer))
 
 
-@pytest.mark.parametrize("make", [lambda: nn.RoutedLinear(24, 8, 0.5), lambda: nn.TopKLinear(24, 8), lambda: nn.Recurrence(8)])
+@pytest.mark.parametrize(
+    "make", [lambda: nn.RoutedLinear(24, 8, 0.5), lambda: nn.TopKLinear(24, 8), lambda: nn.Recurrence(8)]
+)
 def test_gradients(make):
     layer, x = make().double(), torch.randn(2, 4, 24, dtype=torch.float64, requires_grad=True)
     weights = dict(layer.named_parameters())
@@ -65,7 +67,9 @@ def test_the_head_is_the_algebraic_one_and_its_score_is_the_log_score():
     z = torch.linspace(-30, 30, 12, dtype=torch.float64).view(3, 4)
     weights, targets = nn.Head()(z), torch.tensor([0, 3, 1])
     np.testing.assert_allclose(weights, np.exp(4 * np.arcsinh(z.numpy() / 4)))
-    torch.testing.assert_close(nn.log_score(weights, targets), torch.nn.functional.cross_entropy(weights.log(), targets))
+    torch.testing.assert_close(
+        nn.log_score(weights, targets), torch.nn.functional.cross_entropy(weights.log(), targets)
+    )
 
 
 def test_a_checkpoint_round_trips_and_refuses_foreign_layers(tmp_path):

@@ -19,7 +19,9 @@ def grid(g, x):
 
 
 CASES = {
-    "arithmetic": lambda g, x, z: g.Sub(g.Mul(g.Add(x, R.normal(size=WIDTH)), z), g.Mul(g.Neg(z), R.normal(size=WIDTH))),
+    "arithmetic": lambda g, x, z: g.Sub(
+        g.Mul(g.Add(x, R.normal(size=WIDTH)), z), g.Mul(g.Neg(z), R.normal(size=WIDTH))
+    ),
     "quotient": lambda g, x, z: g.Div(x, g.Add(g.Abs(z), 0.1)),
     "by a constant": lambda g, x, z: g.Div(x, R.uniform(0.5, 9, WIDTH)),
     "clamps": lambda g, x, z: g.Add(g.Clip(x, -0.5, 3e38), g.Max(g.Min(x, z), g.Relu(z), g.LeakyRelu(x))),
@@ -45,16 +47,24 @@ CASES = {
     "scatter": lambda g, x, z: g.ScatterElements(z, *g.TopK(x, [5], results=2)[::-1], axis=1),
     "one-hot": lambda g, x, z: g.OneHot(g.ArgMin(x, axis=1), np.array(WIDTH), [0.5, 2.0]),
     "layout": lambda g, x, z: g.Flatten(g.Transpose(g.Tile(grid(g, x), [1, 2, 1, 1]), perm=[0, 3, 1, 2])),
-    "slices": lambda g, x, z: g.Concat(g.Slice(x, [-2], [3], [1], [-3]), *g.Split(z, [20, 50], axis=1, results=2)[::-1], axis=1),
-    "padding": lambda g, x, z: g.Pad(g.Pad(grid(g, x), [0, 0, 1, -1, 0, 0, 2, 0], 0.5), [0, 0, 0, 2] * 2, mode="reflect"),
+    "slices": lambda g, x, z: g.Concat(
+        g.Slice(x, [-2], [3], [1], [-3]), *g.Split(z, [20, 50], axis=1, results=2)[::-1], axis=1
+    ),
+    "padding": lambda g, x, z: g.Pad(
+        g.Pad(grid(g, x), [0, 0, 1, -1, 0, 0, 2, 0], 0.5), [0, 0, 0, 2] * 2, mode="reflect"
+    ),
     "pools": lambda g, x, z: g.Add(
         g.MaxPool(grid(g, x), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4),
         g.AveragePool(grid(g, z), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4),
     ),
-    "depthwise": lambda g, x, z: g.Conv(grid(g, x), R.normal(size=(2, 1, 3, 5)), [0.1, 2.0], group=2, auto_pad="SAME_UPPER"),
+    "depthwise": lambda g, x, z: g.Conv(
+        grid(g, x), R.normal(size=(2, 1, 3, 5)), [0.1, 2.0], group=2, auto_pad="SAME_UPPER"
+    ),
     "two activations": lambda g, x, z: g.MatMul(grid(g, x), g.Transpose(grid(g, z), perm=[0, 1, 3, 2])),
     "einsum": lambda g, x, z: g.Einsum(grid(g, x), R.normal(size=(2, 7, 3)), equation="...abc,acd->...dba"),
-    "gemm": lambda g, x, z: g.Gemm(g.Slice(x, [0], [6], [1]), R.normal(size=(3, 6)), R.normal(size=3), transB=1, alpha=0.3),
+    "gemm": lambda g, x, z: g.Gemm(
+        g.Slice(x, [0], [6], [1]), R.normal(size=(3, 6)), R.normal(size=3), transB=1, alpha=0.3
+    ),
 }
 
 
@@ -120,7 +130,9 @@ def test_states_that_swap_are_read_before_they_are_written(tmp_path, gpu):
     x, a, b = (g.input(name, 3) for name in "xab")
     icosa.compile(g.save(tmp_path / "m.onnx", b, next_a=x, next_b=a), tmp_path / "m.icosa", policy="integer")
     rows = np.arange(1.0, 16).reshape(5, 3)
-    np.testing.assert_array_equal(icosa.load(tmp_path / "m.icosa").run({"x": rows})["y"], [[0] * 3] * 2 + rows[:3].tolist())
+    np.testing.assert_array_equal(
+        icosa.load(tmp_path / "m.icosa").run({"x": rows})["y"], [[0] * 3] * 2 + rows[:3].tolist()
+    )
     assert_backends_agree(tmp_path / "m.icosa", {"x": rows})
 
 

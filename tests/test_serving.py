@@ -55,7 +55,11 @@ def test_state_is_saved_and_restored_across_backends(artifact):
 
 
 def test_batch_size_and_threads_change_nothing(artifact, rng, gpu):
-    feeds = {"token": rng.integers(256, size=7), "state_0": rng.normal(size=(7, 64)), "state_1": rng.normal(size=(7, 32))}
+    feeds = {
+        "token": rng.integers(256, size=7),
+        "state_0": rng.normal(size=(7, 64)),
+        "state_1": rng.normal(size=(7, 32)),
+    }
     whole = icosa.load(artifact).run(feeds, raw=True)
     assert "next_state_1.exponent" in whole
     np.testing.assert_equal(icosa.load(artifact, threads=3).run(feeds, raw=True), whole)

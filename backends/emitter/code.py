@@ -238,7 +238,9 @@ class Code:
     def call(self, name: str, result: Any, *operands: Value | Memory) -> Value:
         raws = [operand.raw for operand in operands]
         signature = ir.FunctionType(result or ir.VoidType(), [raw.type for raw in raws])
-        return Value(self, self.builder.call(self.module.globals.get(name) or ir.Function(self.module, signature, name), raws))
+        return Value(
+            self, self.builder.call(self.module.globals.get(name) or ir.Function(self.module, signature, name), raws)
+        )
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
@@ -259,7 +261,9 @@ class Code:
     @contextmanager
     def loop(self, stop: Operand, step: Operand = 1, start: Operand = 0) -> Iterator[Value]:
         """Counts in 64 bits, the size of an address."""
-        first, stop, step = (x.resized(64) if isinstance(x, Value) else self.constant(x, 64) for x in (start, stop, step))
+        first, stop, step = (
+            x.resized(64) if isinstance(x, Value) else self.constant(x, 64) for x in (start, stop, step)
+        )
         counter = Variable(first)
         with self.when(first < stop), self.repeat() as again:
             yield counter.value

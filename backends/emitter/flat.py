@@ -89,8 +89,8 @@ class Flattened:
             return self.views[first] if node.op == "reshape" else self.views[first].moved(first.shape, node.rearrange)
         if node.elementwise:
             details = {"signed": node.inputs[1].bounds[0] < 0} if node.op == "product" else {}
-            operands = (self._spread(x, node.shape) for x in node.inputs)
-            return self.add(node.op, node.size, *operands, **node.attributes, **details)
+            spread = (self._spread(x, node.shape) for x in node.inputs)
+            return self.add(node.op, node.size, *spread, **node.attributes, **details)
         if node.op == "concat":
             starts = np.cumsum([0] + [x.size for x in node.inputs])
             order = node.evaluate([start + positions(x)[None] for start, x in zip(starts, node.inputs, strict=False)])

@@ -44,7 +44,9 @@ class MapKernel(ABC):
         self.route = route.array if self.static else np.arange(self.fan_in)[None]
 
     @abstractmethod
-    def emit(self, machine: Machine, constant: AddConstant, x: Memory, route: Memory, y: Memory, scratch: Memory) -> None:
+    def emit(
+        self, machine: Machine, constant: AddConstant, x: Memory, route: Memory, y: Memory, scratch: Memory
+    ) -> None:
         """`route` holds the row's choices if the route is dynamic."""
 
 
@@ -67,7 +69,9 @@ class ScalarKernel(MapKernel):
                 total = total + scaled[component][kind] if sign > 0 else total - scaled[component][kind]
             table.store(entry, total.resized(16))
 
-    def emit(self, machine: Machine, constant: AddConstant, x: Memory, route: Memory, y: Memory, scratch: Memory) -> None:
+    def emit(
+        self, machine: Machine, constant: AddConstant, x: Memory, route: Memory, y: Memory, scratch: Memory
+    ) -> None:
         code, tables, (outputs, choices) = machine.code, scratch.of(16), self.codes.shape
         machine.sweep(self.blocks, lambda k, _: self._build_table(x + (k << 2), tables + k.times(self._TABLE)), 1)
         machine.barrier()
@@ -92,7 +96,9 @@ class ScalarKernel(MapKernel):
                     v1, v2 = (word.has_bit(bit + c).choose(-v, v) for bit, v in ((19, v1), (23, v2)))
                     term = (v1 << 2) + v2 >> (word >> 12 & 15)
                     term = word.has_bit(18).choose(-term, term)
-                    total.advance((term << 2) + word.has_bit(17).choose(term << 1, 0) + word.has_bit(16).choose(term, 0))
+                    total.advance(
+                        (term << 2) + word.has_bit(17).choose(term << 1, 0) + word.has_bit(16).choose(term, 0)
+                    )
             for c, total in enumerate(sums):
                 y.store(j.times(self.components) + c, total.value)
 

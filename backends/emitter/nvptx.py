@@ -33,7 +33,11 @@ class Block(Machine):
     def _shared(self, name: str, size: int) -> Memory:
         """With no size, the block that the launch provides."""
         array = ir.GlobalVariable(self.code.module, ir.ArrayType(ir.IntType(8), size), name, _SHARED)
-        array.linkage, array.align, array.type = "internal" if size else "external", 16, ir.PointerType(addrspace=_SHARED)
+        array.linkage, array.align, array.type = (
+            "internal" if size else "external",
+            16,
+            ir.PointerType(addrspace=_SHARED),
+        )
         return Memory(self.code, array)
 
     def arena(self, memory: Memory, size: int) -> Memory:

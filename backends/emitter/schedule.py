@@ -93,8 +93,8 @@ class Schedule:
         end = start
         for number, step in enumerate(self.steps):
             written = step.vector.details.get("target", (step.vector,))[0]
-            for vector in (written, *step.stored, step.scratch):
-                if isinstance(vector, Vector) and not vector.in_register and vector not in self.offsets:
+            for vector in (x for x in (written, *step.stored, step.scratch) if isinstance(x, Vector)):
+                if not vector.in_register and vector not in self.offsets:
                     size, offset = -(-vector.size // _ALIGNMENT) * _ALIGNMENT, start
                     for low, high in sorted(live.values()):
                         if offset + size > low:

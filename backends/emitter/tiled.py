@@ -94,7 +94,9 @@ class TiledKernel(MapKernel):
         assert total
         return total
 
-    def emit(self, machine: Machine, constant: AddConstant, x: Memory, route: Memory, y: Memory, scratch: Memory) -> None:
+    def emit(
+        self, machine: Machine, constant: AddConstant, x: Memory, route: Memory, y: Memory, scratch: Memory
+    ) -> None:
         code, tables = machine.code, scratch.of(16)
         planes = [tables + (RUN * self.table_size + kind * self.plane_size) for kind in range(3)]
 
@@ -112,7 +114,14 @@ class TiledKernel(MapKernel):
             machine.sweep(self.fan_in, lambda k, lanes: offsets.store(k, route.load(k, lanes).times(stride)))
             for spare in range(self.fan_in, self.runs * RUN):
                 offsets.store(spare, code.constant(0))
-        pointers = (constant(self.weights), constant((self.route * _PLANE).astype(np.int32)), offsets, tables, y, *planes)
+        pointers = (
+            constant(self.weights),
+            constant((self.route * _PLANE).astype(np.int32)),
+            offsets,
+            tables,
+            y,
+            *planes,
+        )
         counts = (len(self.route), self.runs, self.tiles * self.lanes * self.components)
         code.call(self._function(code), None, *pointers, *(code.constant(count, 64) for count in counts))
 
@@ -162,12 +171,16 @@ class TiledKernel(MapKernel):
             record = records + (k.times(self.record_size) if self.static else offsets.load(k))
             terms, high, low = self.terms(record, tables + k.times(self.table_size))
             for (a, b, c), term in zip(narrow, terms, strict=True):
-                a.value, b.value, c.value = a.value + term, self.add_if(high, b.value, term), self.add_if(low, c.value, term)
+                a.value, b.value, c.value = (
+                    a.value + term,
+                    self.add_if(high, b.value, term),
+                    self.add_if(low, c.value, term),
+                )
         for component, three in enumerate(narrow):
             both = [part.value.viewed(32) for part in three]
-            for at, (a, b, c) in ((0, both), (half, [part >> 16 for part in both])):
+            for at, (every, halves, quarters) in ((0, both), (half, [part >> 16 for part in both])):
                 place = component * self.lanes + at
-                sums.store(place, sums.load(place, half) + ((a << 1) + b << 1) + c)
+                sums.store(place, sums.load(place, half) + ((every << 1) + halves << 1) + quarters)
 
     def add_if(self, condition: Value, total: Value, term: Value) -> Value:
         return condition.choose(total + term, total)

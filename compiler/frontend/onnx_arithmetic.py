@@ -96,7 +96,9 @@ def _cast(call: Call) -> Node:
     if dtype.kind not in "iu":
         raise UnsupportedError(f"a cast to {dtype}")
     x = _as(x, I32)
-    if dtype.itemsize < 4 and not (x.proven and np.iinfo(dtype).min <= x.bounds[0] <= x.bounds[1] <= np.iinfo(dtype).max):
+    if dtype.itemsize < 4 and not (
+        x.proven and np.iinfo(dtype).min <= x.bounds[0] <= x.bounds[1] <= np.iinfo(dtype).max
+    ):
         raise UnsupportedError(f"a cast to {dtype} that may wrap around")
     return x
 
@@ -175,7 +177,7 @@ def _top_indices(x: Node, axis: int, k: int, largest: bool) -> Node:
 
 @converts("TopK")
 def _top_k(call: Call) -> list[Node]:
-    axis, (k,) = call.axis(-1), call.integers(1, "k") or ()
+    axis, (k,) = call.axis(-1), call.integers(1, "k") or []
     indices = _top_indices(call[0], axis, k, call.get("largest", 1))
     return [make("take_along", call[0], indices, axis=axis), indices]
 

@@ -75,7 +75,9 @@ def _gemm(call: Call) -> Node:
     def scaled(x: Node, attribute: str) -> Node:
         return x if call.get(attribute, 1.0) == 1 else x * float(call.get(attribute))
 
-    a, b = (build.transpose(call[i], 1, 0) if call.get(flag) else call[i] for i, flag in enumerate(("transA", "transB")))
+    a, b = (
+        build.transpose(call[i], 1, 0) if call.get(flag) else call[i] for i, flag in enumerate(("transA", "transB"))
+    )
     y, bias = scaled(_matmul(a, b), "alpha"), call.optional(2)
     return y + scaled(bias, "beta") if bias else y
 

@@ -80,7 +80,9 @@ class _Importer:
         scope.update({tensor.name: constant(_array(tensor), tensor.name) for tensor in graph.initializer})
         return self.nodes(graph.node, scope, opset, [value.name for value in graph.output], located=True)
 
-    def nodes(self, nodes: Iterable[onnx.NodeProto], scope: Scope, opset: int, results: list[str], located: bool) -> Any:
+    def nodes(
+        self, nodes: Iterable[onnx.NodeProto], scope: Scope, opset: int, results: list[str], located: bool
+    ) -> list[Any]:
         self.depth += 1
         if self.depth > MAX_NESTING:
             raise IcosaError(f"functions and subgraphs are nested more than {MAX_NESTING} deep")
@@ -105,7 +107,9 @@ class _Importer:
         try:
             results = self.convert(node, operands, scope, opset)
         except UnsupportedError as error:
-            results = self.opaque(node, tensors, f"{node.op_type} ({error})", "inherited" if guessing else "unsupported")
+            results = self.opaque(
+                node, tensors, f"{node.op_type} ({error})", "inherited" if guessing else "unsupported"
+            )
         except (IcosaError, ValueError, IndexError, TypeError, KeyError, AttributeError, ZeroDivisionError) as error:
             if not guessing:
                 raise IcosaError(f"{node.op_type} node {node.name or node.output[0]}: {first_line(error)}") from None
@@ -147,7 +151,9 @@ class _Importer:
         if versions := schema.function_opset_versions:
             body = schema.get_function_with_opset_version(min(versions))
         elif versions := schema.context_dependent_function_opset_versions:
-            types = [helper.make_tensor_type_proto(_element_type(x), x.shape) if x else onnx.TypeProto() for x in operands]
+            types = [
+                helper.make_tensor_type_proto(_element_type(x), x.shape) if x else onnx.TypeProto() for x in operands
+            ]
             body = schema.get_context_dependent_function_with_opset_version(
                 min(versions), node.SerializeToString(), [type_.SerializeToString() for type_ in types]
             )
@@ -168,7 +174,7 @@ class _Importer:
         body = [_bind(node, given) for node in function.node]
         scope = dict.fromkeys(function.input) | dict(zip(function.input, operands, strict=False))
         results = list(function.output)[: len(call.output)]
-        return list(self.nodes(body, scope, _opset(function, opset), results, located=False))
+        return self.nodes(body, scope, _opset(function, opset), results, located=False)
 
     def opaque(self, node: onnx.NodeProto, operands: list[Node], name: str, reason: str) -> list[Node]:
         """Stand-ins for a node's results, so that the rest of the graph is still judged."""
@@ -189,7 +195,9 @@ class _Importer:
 
 def _bind(node: onnx.NodeProto, given: Mapping[str, AttributeProto]) -> onnx.NodeProto:
     """A node of a function body, with the caller's attributes in place of references to them."""
-    bound = helper.make_node(node.op_type, node.input, node.output, node.name, domain=node.domain, overload=node.overload)
+    bound = helper.make_node(
+        node.op_type, node.input, node.output, node.name, domain=node.domain, overload=node.overload
+    )
     for attribute in node.attribute:
         if not attribute.ref_attr_name or attribute.ref_attr_name in given:
             bound.attribute.append(given.get(attribute.ref_attr_name, attribute))

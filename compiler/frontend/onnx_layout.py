@@ -165,7 +165,7 @@ def _one_hot(index: Node, depth: int, axis: int) -> Node:
 
 @converts("OneHot")
 def _one_hot_values(call: Call) -> Node:
-    index, (depth,) = call[0], call.integers(1) or ()
+    index, (depth,) = call[0], call.integers(1) or []
     off, on = (build.take(call[2], np.array(i)) for i in (0, 1))
     return build.select(_one_hot(index, depth, call.axis(-1, len(index.shape) + 1)), on, off)
 

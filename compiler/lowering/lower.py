@@ -216,12 +216,15 @@ class _Lowering:
         return Scaled.constant(node.array, node.name)
 
     def map(self, node: Node) -> Scaled:
-        x, weights, route = node.inputs
+        x, weights, _ = node.inputs
         if self.snap is None or weights.data is None:
             snapped = SnappedMap(np.zeros(weights.shape[:2], np.uint32), np.zeros(weights.shape[0], np.int32))
-        elif not (snapped := self.result.snapped.get(weights)):  # type: ignore[assignment]
+        elif weights in self.result.snapped:
+            snapped = self.result.snapped[weights]
+        else:
             snapped = self.result.snapped[weights] = snap_map(weights.array, self.snap)
-            error = np.linalg.norm(snapped.values() - weights.array) / max(np.linalg.norm(weights.array.astype(float)), 1e-300)
+            size = float(np.linalg.norm(weights.array.astype(float))) or 1.0
+            error = float(np.linalg.norm(snapped.values() - weights.array)) / size
             self.record("snap", node, f"{weights.name}: {snapped.codes.size} blocks at {alphabet.BITS} bits", error)
         choices = weights.shape[1] if node.attributes["route"] == "dynamic" else x.shape[1] // 4
         return lower_map(node, self.floats[x], self.index(node, choices), snapped)

@@ -1,7 +1,7 @@
 """A quaternion map as an icosian map.
 
-    before:  %y = quaternion_map %x, @w, @route
-    after:   each row of %x is brought to the kernel's input range, then  %y = icosian_map %rows, @codes, @route
+before:  %y = quaternion_map %x, @w, @route
+after:   each row of %x is brought to the kernel's input range, then  %y = icosian_map %rows, @codes, @route
 """
 
 import numpy as np

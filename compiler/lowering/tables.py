@@ -35,7 +35,7 @@ class Table:
 
     @property
     def rows(self) -> int:
-        return self.values.shape[1] >> self.segment_bits
+        return int(self.values.shape[1]) >> self.segment_bits
 
 
 def _grid(low: int, high: int, bits: int) -> Array:
@@ -75,7 +75,7 @@ def fit(function: Function, signed: bool, lone_op: bool) -> Table | None:
         error = float(errors[:, judged].max(initial=0))
         if error <= TOLERANCE or (lone_op and bits == _SEGMENT_BITS[-1]):
             failing = np.quantile(errors, 0.9, axis=-1).max(0) > 16 * TOLERANCE
-            rows = next((row for row in np.flatnonzero(failing) if row + low > _CORE), len(failing))
+            rows = next((int(row) for row in np.flatnonzero(failing) if row + low > _CORE), len(failing))
             return Table(ends[:, : (rows << bits) + 1], low, bits, error, saturates=rows < len(failing))
     return None
 

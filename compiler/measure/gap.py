@@ -45,11 +45,13 @@ def _standard_error(differences: Array, steps: int, streams: int) -> float:
 def _error(before: Array, after: Array, is_float: bool) -> float:
     if not is_float:
         return float((before != after).mean())
-    size, error = (np.linalg.norm(x) for x in (before.astype(np.float64), after.astype(np.float64) - before))
-    return float(min(error / size, 1e9)) if size else float(error > 0)
+    size, error = (float(np.linalg.norm(x)) for x in (before.astype(np.float64), after.astype(np.float64) - before))
+    return min(error / size, 1e9) if size else float(error > 0)
 
 
-def compare(interface: Interface, rows: Rows, before: Mapping[str, Array], after: Mapping[str, Array]) -> dict[str, Any]:
+def compare(
+    interface: Interface, rows: Rows, before: Mapping[str, Array], after: Mapping[str, Array]
+) -> dict[str, Any]:
     """`after` against `before`. `relative_rms` is the worst output's; for an integer output, the share that differs."""
     for name, output in before.items():
         if not np.isfinite(output).all():

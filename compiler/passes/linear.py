@@ -124,7 +124,9 @@ def _constant_factor(node: Node) -> tuple[Node, Array] | None:
         return node.inputs[0], np.array(-1, np.float32)
     if node.op in ("mul", "div") and node.inputs[1].data is not None:
         factor = node.inputs[1].array
-        return (node.inputs[0], factor if node.op == "mul" else 1 / factor) if node.op == "mul" or factor.all() else None
+        return (
+            (node.inputs[0], factor if node.op == "mul" else 1 / factor) if node.op == "mul" or factor.all() else None
+        )
     if node.op == "mul" and node.inputs[0].data is not None:
         return node.inputs[1], node.inputs[0].array
     return None
@@ -216,7 +218,9 @@ class LinearForms:
 
     def _product(self, node: Node) -> Form | None:
         # Weights are a constant, or else gathered ones: the larger operand, if both are gathered.
-        for left in sorted((False, True), key=lambda left: (node.inputs[not left].data is None, node.inputs[left].size)):
+        for left in sorted(
+            (False, True), key=lambda left: (node.inputs[not left].data is None, node.inputs[left].size)
+        ):
             x, weights, index = node.inputs[left], node.inputs[not left], None
             if weights.data is not None:
                 values, name = weights.array, weights.name

@@ -16,7 +16,7 @@ from scipy import sparse
 
 from icosa.ir import build
 from icosa.ir.graph import INPUT, Node, Program, ancestors, constant, evaluate, make
-from icosa.ir.types import Array, Share
+from icosa.ir.types import Array, Shape, Share
 from icosa.passes.blocks import BlockMatrix, hamilton_blocks, padded, real_blocks
 from icosa.passes.linear import Form, Gathered, LinearForms, classes, shifted_rows
 
@@ -121,28 +121,32 @@ def _exact(stage: _Stage) -> _Rewrite:
     return _Rewrite([stage.form.source], apply)
 
 
+def _top_k_kept(mask: Node, shape: Shape, positions: Array) -> Node | None:
+    """The top-k whose blocks `mask` keeps, found by running the mask on trial scores, however it was built."""
+    top = next((node for node in reversed(ancestors([mask])) if node.op == "top_k"), None)
+    if top is None or (score := top.inputs[0]).size != positions.size // 4 or score.shape[-1] != positions.shape[1]:
+        return None
+    nodes = ancestors([mask], stop=[score])
+    if any(node.op == "opaque" or (node.data is None and not node.inputs) for node in nodes if node is not score):
+        return None
+    values = evaluate(nodes, {score: np.random.default_rng(0).random((4, *score.shape))})
+    kept = np.zeros((4, *positions.shape[:2]))
+    np.put_along_axis(kept, values[top].reshape(4, len(positions), -1), 1, -1)
+    found = [np.broadcast_to(sample, shape).ravel()[positions] for sample in values[mask]]
+    return top if np.array_equal(found, np.broadcast_to(kept[..., None], (4, *positions.shape))) else None
+
+
 def _top_k_mask(stage: _Stage, blocks: BlockMatrix) -> _Rewrite | None:
-    """A full map of `x * mask`, where the mask keeps the top k blocks of some score, however it was built."""
+    """A full map of `x * mask`, where the mask keeps the top k blocks of some score."""
     source, positions = stage.form.source, _block_positions(stage.reads, blocks)
     if source.op == "select" and source.inputs[2].data is not None and not source.inputs[2].array.any():
         candidates = [source.inputs[:2]]
     else:
         candidates = [source.inputs, source.inputs[::-1]] if source.op == "mul" else []
-    for mask, x in candidates:
-        top = next((node for node in reversed(ancestors([mask])) if node.op == "top_k"), None)
-        if top is None or (score := top.inputs[0]).size != positions.size // 4 or score.shape[-1] != positions.shape[1]:
-            continue
-        nodes = ancestors([mask], stop=[score])
-        if any(node.op == "opaque" or (node.data is None and not node.inputs) for node in nodes if node is not score):
-            continue
-        values = evaluate(nodes, {score: np.random.default_rng(0).random((4, *score.shape))})
-        kept = np.zeros((4, *positions.shape[:2]))
-        np.put_along_axis(kept, values[top].reshape(4, len(positions), -1), 1, -1)
-        found = [np.broadcast_to(sample, source.shape).ravel()[positions] for sample in values[mask]]
-        if np.array_equal(found, np.broadcast_to(kept[..., None], (4, *positions.shape))):
-            break
-    else:
+    matches = [(x, top) for mask, x in candidates if (top := _top_k_kept(mask, source.shape, positions))]
+    if not matches:
         return None
+    x, top = matches[0]
     k = top.shape[-1]
 
     def apply(x: Node, top: Node) -> Node:
@@ -204,7 +208,13 @@ def _dynamic(stage: _Stage, index: Node, gathered: Gathered) -> _Rewrite | None:
     order = np.lexsort((entries.col, slot, entries.row))
     outputs, terms = entries.shape[0], entries.nnz // entries.shape[0]
     k = len(np.unique(slot[entries.row == 0]))
-    if not k or terms % k or index.size % k or outputs % (index.size // k) or (np.diff(stage.matrix.indptr) != terms).any():
+    if (
+        not k
+        or terms % k
+        or index.size % k
+        or outputs % (index.size // k)
+        or (np.diff(stage.matrix.indptr) != terms).any()
+    ):
         return None
     rows, depth = index.size // k, terms // k
     by_row = slot[order][::terms].argsort(kind="stable")

@@ -27,7 +27,7 @@ def _stack(
     return nn.Sequential(*layers, nn.RMSNorm(width), linear(width, VOCABULARY, bias=True), head)
 
 
-def lawful(width: int = 512, depth: int = 3, keep: float = 0.25) -> nn.Sequential:
+def lawful(width: int = 256, depth: int = 3, keep: float = 0.5) -> nn.Sequential:
     """Quaternion maps that read a static share of their inputs, algebraic gates and an algebraic head."""
     return _stack(width, depth, partial(nn.RoutedLinear, keep=keep), nn.Recurrence, nn.GatedUnit, nn.Head())
 
@@ -48,7 +48,7 @@ class _Softmax(torch.nn.Module):
         return z.float().softmax(-1)
 
 
-def control(width: int = 128, depth: int = 3) -> nn.Sequential:
+def control(width: int = 88, depth: int = 3) -> nn.Sequential:
     """The same stack as people usually build it, outside the rules: dense maps, sigmoid, SiLU and softmax."""
 
     def linear(inputs: int, outputs: int, bias: bool = False) -> torch.nn.Module:

@@ -1,7 +1,7 @@
 """Trains the lawful model, or its dense control, and prints the held-out bits per byte.
 
-    python train.py -o my-checkpoint [--text my.txt] [--steps 2000]
-    python train.py -o control-128 --control --width 128
+python train.py -o my-checkpoint [--text my.txt] [--steps 2000]
+python train.py -o control-88 --control --width 88
 """
 
 import argparse
@@ -21,6 +21,7 @@ from icosa import nn
 
 BATCH, LENGTH = 8, 128
 PEAK_RATE, WARM_UP = 6e-3, 100
+SNAP_FROM, SNAP_HARD, SNAP_EVERY = 0.7, 0.85, 4  # shares of the run, and steps
 HELD_OUT_LENGTH, HELD_OUT_WINDOWS = 512, 512
 
 
@@ -49,7 +50,9 @@ def train(model: torch.nn.Module, text: bytes, steps: int, seed: int, bfloat16: 
     with Progress(*columns, console=Console(stderr=True)) as progress:
         task = progress.add_task("training", total=steps, loss=8.0)
         smoothed = 8.0
-        for _ in range(steps):
+        for step in range(steps):
+            if step > SNAP_FROM * steps and step % SNAP_EVERY == 0:
+                nn.snap_weights(model, min(1, (step / steps - SNAP_FROM) / (SNAP_HARD - SNAP_FROM)))
             batch = windows[torch.randint(len(windows), (BATCH,), generator=order)]
             with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
                 loss = nn.log_score(model(batch[:, :-1]), batch[:, 1:])
@@ -60,6 +63,7 @@ def train(model: torch.nn.Module, text: bytes, steps: int, seed: int, bfloat16: 
             schedule.step()
             smoothed += 0.05 * (loss.item() / math.log(2) - smoothed)
             progress.update(task, advance=1, loss=smoothed)
+    nn.harden(model)
 
 
 def main() -> None:
@@ -67,10 +71,10 @@ def main() -> None:
     parser.add_argument("-o", "--output", type=Path, required=True, help="the checkpoint folder to write")
     parser.add_argument("--text", type=Path, help="a UTF-8 file (default: the source of Python's standard library)")
     parser.add_argument("--control", action="store_true", help="train the dense control, which breaks the rules")
-    parser.add_argument("--width", type=int, help="channels (default: 512, or 128 for the control)")
+    parser.add_argument("--width", type=int, help="channels (default: 256, or 88 for the control)")
     parser.add_argument("--depth", type=int, default=3)
-    parser.add_argument("--keep", type=float, default=0.25, help="the share of its inputs that a map's output reads")
-    parser.add_argument("--steps", type=int, default=12_000)
+    parser.add_argument("--keep", type=float, default=0.5, help="the share of its inputs that a map's output reads")
+    parser.add_argument("--steps", type=int, default=24_000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--bfloat16", action="store_true", help="products in bfloat16: faster where the CPU has it")
     arguments = parser.parse_args()
@@ -82,7 +86,7 @@ def main() -> None:
         parser.error("the text is too short: it needs at least 40 characters")
 
     torch.manual_seed(arguments.seed)
-    width = arguments.width or (128 if arguments.control else 512)
+    width = arguments.width or (88 if arguments.control else 256)
     build = models.control if arguments.control else partial(models.lawful, keep=arguments.keep)
     model = build(width, arguments.depth)
     arguments.output.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PACKAGES := geometry ir rules backends runtime_cuda nn
+EXAMPLE := examples/bytelm
+
+.PHONY: demo test lint bench
+
+demo: build/bytelm.icosa
+	$(BIN)/icosa run $< --prompt "def parse(" --tokens 1000 --seed 1
+
+test: lint
+	$(BIN)/pytest
+
+# mypy needs the folders nested as they are installed, so it reads a tree of links.
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/typed && mkdir -p build/typed/icosa
+	ln -s "$(CURDIR)"/compiler/* $(PACKAGES:%="$(CURDIR)"/%) build/typed/icosa/
+	MYPYPATH=build/typed $(BIN)/mypy -p icosa
+
+bench: build/bytelm.icosa
+	$(BIN)/python benchmarks/language_model.py $<
+	$(BIN)/python benchmarks/maps.py
+
+.PHONY: build/bytelm.icosa
+build/bytelm.icosa: $(VENV)/installed
+	mkdir -p build
+	$(BIN)/python $(EXAMPLE)/corpus.py build/heldout.txt
+	$(BIN)/icosa compile $(EXAMPLE)/checkpoint -o $@ --sheet $(EXAMPLE)/sheet.toml --data build/heldout.txt
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[torch,cuda,dev]"
+	touch $@
