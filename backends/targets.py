@@ -4,7 +4,6 @@ import platform
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 from llvmlite import binding
 
@@ -13,7 +12,7 @@ from icosa.backends.emitter.code import Code
 from icosa.backends.emitter.entry import emit_program
 from icosa.backends.emitter.machine import Machine
 from icosa.backends.emitter.maps import MapKernel, ScalarKernel
-from icosa.backends.emitter.x86 import Avx2Kernel, Avx512Kernel
+from icosa.backends.emitter.x86 import Avx2Kernel, Avx512Kernel, X86Machine
 from icosa.ir.errors import IcosaError
 from icosa.ir.graph import Node, Program
 
@@ -35,8 +34,8 @@ class Target:
 TARGETS = {
     target.name: target
     for target in (  # on each architecture, the fastest first
-        Target("x86-64-v4", X86, "x86-64-v4", partial(Machine, lanes=64), Avx512Kernel, _V4),
-        Target("x86-64-v3", X86, "x86-64-v3", partial(Machine, lanes=16), Avx2Kernel, _V3),
+        Target("x86-64-v4", X86, "x86-64-v4", lambda code: X86Machine(code, 16, 2), Avx512Kernel, _V4),
+        Target("x86-64-v3", X86, "x86-64-v3", lambda code: X86Machine(code, 8, 4), Avx2Kernel, _V3),
         Target("x86-64", X86, "x86-64"),
         Target("aarch64", ARM, "generic"),
         *(Target(name, PTX, "sm_80", nvptx.Block) for name in ("sm_80", "sm_90")),

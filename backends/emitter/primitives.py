@@ -15,6 +15,7 @@ def shift_and_add(a: Value, b: Value, bits: int, carry: int = 0) -> Value:
 
 
 def _product(a: Value, b: Value, shift: int, signed: bool) -> Value:
+    b = b.spread(max(a.lanes, b.lanes))  # a scalar condition would become a branch, which cannot be predicted
     total = shift_and_add(a, b, shift, 1 << shift - 1)
     return (b < 0).choose(total - a, total) if signed else total
 

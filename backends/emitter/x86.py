@@ -2,19 +2,37 @@
 
 import numpy as np
 
-from icosa.backends.emitter.code import Memory, Value, joined
+from icosa.backends.emitter.code import Code, Memory, Value, joined
+from icosa.backends.emitter.machine import Machine
 from icosa.backends.emitter.maps import bit_fields, negated_components
 from icosa.backends.emitter.tiled import TiledKernel
 from icosa.ir import kernel
 from icosa.ir.types import Array
 
 
-def _instruction(name: str, first: Value, *rest: Value) -> Value:
+def _instruction(name: str, first: Value, *rest: Value | Memory) -> Value:
     return first.code.call(f"llvm.x86.{name}", first.raw.type, first, *rest)
 
 
 def _shuffle_bytes(table: Value, index: Value) -> Value:
     return _instruction("avx512.pshuf.b.512" if table.lanes == 64 else "avx2.pshuf.b", table, index)
+
+
+class X86Machine(Machine):
+    """It works on several registers at a time, because a shift-and-add product is one long chain of latencies."""
+
+    def __init__(self, code: Code, register_lanes: int, registers: int) -> None:
+        super().__init__(code, register_lanes * registers)
+        self.register_lanes = register_lanes
+
+    def gather(self, table: Memory, index: Value) -> Value:
+        lanes, code = self.register_lanes, self.code
+        if index.lanes % lanes:
+            return super().gather(table, index)
+        name, mask_bits = ("avx512.mask.gather.dpi.512", 1) if lanes == 16 else ("avx2.gather.d.d.256", 32)
+        mask, scale = code.constant(-1, mask_bits, lanes), code.constant(4, 32 if lanes == 16 else 8)
+        parts = (index.shuffled(range(start, start + lanes)) for start in range(0, index.lanes, lanes))
+        return joined([_instruction(name, code.constant(0, 32, lanes), table, part, mask, scale) for part in parts])
 
 
 class _X86Kernel(TiledKernel):

@@ -19,7 +19,8 @@ from icosa.ir.types import LIMIT, Array
 
 WIDTH = LIMIT.bit_length()
 PRODUCT_BITS = 12  # of a multiplier
-FEEDBACK_BITS = 18  # of a multiplier inside a recurrence, where errors build up
+FEEDBACK_BITS = 18  # of a constant multiplier inside a recurrence, where errors build up
+_TABLE_BITS = 14  # of a run-time one there: a gate from a table has no more
 UNKNOWN = WIDTH  # the slack of a value whose size cannot be guessed
 _SMALLEST = ports.EXPONENT_RANGE[0]
 _SUM_SLACK, _PRODUCT_SLACK = 8, 14
@@ -186,7 +187,7 @@ def multiply(a: Scaled, b: Scaled, bits: int = PRODUCT_BITS) -> Scaled:
         a, b = b, a
     if b.values is not None:
         return _times_constant(a, b.values, b.m.name, bits)
-    own_exponents = b.e.size == b.m.size
+    own_exponents, bits = b.e.size == b.m.size, min(bits, _TABLE_BITS)
     if a is b:
         a = b = a.ready(0)
     elif own_exponents:
