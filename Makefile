@@ -32,5 +32,5 @@ build/bytelm.icosa: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[torch,cuda,dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[torch,cuda,hf,dev]"
 	touch $@

@@ -7,34 +7,36 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from icosa.api import compile, draft_sheet, lint, parity, show_ir
-    from icosa.ir.errors import IcosaError
-    from icosa.machine_code import audit
-    from icosa.reports import RuleError
-    from icosa.session import Session, inspect, load
+    from icosa.compiling import compile as compile
+    from icosa.compiling import draft_sheet as draft_sheet
+    from icosa.compiling import parity as parity
+    from icosa.ir.errors import IcosaError as IcosaError
+    from icosa.linting import lint as lint
+    from icosa.linting import show_ir as show_ir
+    from icosa.machine_code import audit as audit
+    from icosa.reports import RuleError as RuleError
+    from icosa.session import Session as Session
+    from icosa.session import inspect as inspect
+    from icosa.session import load as load
+    from icosa.training.audit import TrainingAudit as TrainingAudit
 
-__all__ = [
-    "IcosaError",
-    "RuleError",
-    "Session",
-    "audit",
-    "compile",
-    "draft_sheet",
-    "inspect",
-    "lint",
-    "load",
-    "parity",
-    "show_ir",
-]
-_HOMES = {
-    "IcosaError": "ir.errors",
-    "RuleError": "reports",
-    "audit": "machine_code",
-    **dict.fromkeys(("Session", "inspect", "load"), "session"),
+_API = {
+    "compiling": ("compile", "draft_sheet", "parity"),
+    "ir.errors": ("IcosaError",),
+    "linting": ("lint", "show_ir"),
+    "machine_code": ("audit",),
+    "reports": ("RuleError",),
+    "session": ("Session", "inspect", "load"),
+    "training.audit": ("TrainingAudit",),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'icosa' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"icosa.{_HOMES.get(name, 'api')}"), name)
+    for module, names in _API.items():
+        if name in names:
+            return getattr(importlib.import_module(f"icosa.{module}"), name)
+    raise AttributeError(f"module 'icosa' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [name for names in _API.values() for name in names]

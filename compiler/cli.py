@@ -3,9 +3,9 @@
 Each verb imports what it needs, so that `icosa run` starts quickly.
 """
 
+import gc
 import json
 import sys
-import textwrap
 import time
 import warnings
 from enum import StrEnum
@@ -36,21 +36,28 @@ class Format(StrEnum):
     JSON = "json"
 
 
-Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx, .pt2 or .ir file, or a checkpoint folder.")]
+class LintFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+    SARIF = "sarif"
+
+
+Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx, .pt2 or .ir file, a checkpoint folder, or hf:NAME.")]
 ArtifactPath = Annotated[Path, Argument(metavar="ARTIFACT", help="A file written by `icosa compile`.")]
 Output = Annotated[Path, Option("--output", "-o", help="The file to write.")]
 Factory = Annotated[str | None, Option(help="module:function that builds the model for a weights file. It is run.")]
-PolicyName = Annotated[str, Option(help="lawful, lawful-multiply or integer.")]
+PolicyName = Annotated[str, Option(help="lawful, lawful-multiply, integer, or a policy file.")]
 SheetPath = Annotated[Path | None, Option(help="The sheet that registers this model.")]
 Strict = Annotated[bool, Option("--strict", help="Make warnings errors.")]
+Waivers = Annotated[list[str] | None, Option(metavar="RULE:REASON", help="Accept a finding, on the record.")]
 Style = Annotated[Format, Option("--format", case_sensitive=False)]
 _DATA = Option(help="Held-out rows: UTF-8 text, or an .npz keyed by input name with optional labels.")
 _COLOURS = {"error[": "bold red", "warning[": "bold yellow", "waived[": "bold cyan"}
 
 
-def _show(report: "Report", style: Format = Format.TEXT) -> None:
-    if style == Format.JSON:
-        print(json.dumps(report.to_json(), indent=2))
+def _show(report: "Report", style: str = "text") -> None:
+    if style != "text":
+        print(json.dumps(report.to_json() if style == "json" else report.to_sarif(), indent=2))
     else:
         from rich.console import Console
 
@@ -68,11 +75,13 @@ def lint(
     select: Annotated[str | None, Option(help="Only these decisions or rules, separated by commas.")] = None,
     sheet: SheetPath = None,
     strict: Strict = False,
-    style: Style = Format.TEXT,
+    waive: Waivers = None,
+    style: Annotated[LintFormat, Option("--format", case_sensitive=False)] = LintFormat.TEXT,
     factory: Factory = None,
 ) -> None:
     """Report every rule that a model breaks."""
-    _show(icosa.lint(model, policy=policy, select=select or (), sheet=sheet, strict=strict, factory=factory), style)
+    options: dict[str, Any] = {"policy": policy, "sheet": sheet, "strict": strict, "factory": factory}
+    _show(icosa.lint(model, select=select or (), waive=waive or (), **options), style)
 
 
 @app.command("compile", epilog="Example: icosa compile model.onnx -o model.icosa --data rows.npz --sheet sheet.toml")
@@ -83,7 +92,7 @@ def compile_(
     sheet: SheetPath = None,
     policy: PolicyName = "lawful",
     strict: Strict = False,
-    waive: Annotated[list[str] | None, Option(metavar="RULE:REASON", help="Accept a finding, on the record.")] = None,
+    waive: Waivers = None,
     snap: Annotated[str, Option(help="nearest, or the published greedy.")] = "nearest",
     style: Style = Format.TEXT,
     factory: Factory = None,
@@ -192,15 +201,19 @@ def sheet_init(
 
 
 @app.command(epilog="Example: icosa explain dense-contraction")
-def explain(rule: Annotated[str, Argument(metavar="RULE", help="A rule's name, or a decision such as D25.")]) -> None:
-    """Say what a rule forbids, and how to meet it."""
-    from icosa.rules.catalogue import select_rules
+def explain(
+    rule: Annotated[
+        str | None, Argument(metavar="RULE", help="A rule, or a decision such as D25. By default, all.")
+    ] = None,
+) -> None:
+    """Say what a rule forbids and how to meet it, with a bad and a good example."""
+    from icosa.rules.catalogue import RULES, select_rules
 
-    for x in select_rules([rule]):
-        print(f"{x.decision} {x.name} ({x.severity})\n\n{textwrap.fill(x.explanation, 100)}\n\nhelp: {x.help}\n")
+    print("\n\n".join(x.describe() for x in (select_rules([rule]) if rule else RULES.values())))
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # a graph is very many small objects, and none is garbage
     warnings.showwarning = lambda message, *_, **__: print(printable(f"warning: {message}"), file=sys.stderr)
     try:
         app(prog_name="icosa")

@@ -5,15 +5,18 @@ from functools import cached_property
 
 from icosa.frontend.source import Source
 from icosa.geometry.snap import SNAPS
+from icosa.ir import usage
 from icosa.ir.errors import IcosaError
 from icosa.ir.graph import CONST, Node, Program, constant
 from icosa.ir.types import Shape
 from icosa.ir.verify import SERVED, verify, verify_served
 from icosa.lowering.lower import Lowered, lower
-from icosa.passes.recognise import recognise
+from icosa.lowering.obstacles import obstacles
+from icosa.passes.recognise import EXACT_TERMS, recognise
 from icosa.passes.simplify import simplify
 from icosa.rules import density, functions, serving
 from icosa.rules.findings import Finding
+from icosa.rules.policy import Policy
 
 PASSES = ("import", "simplify", "recognise", "lower")
 
@@ -28,7 +31,8 @@ class Pipeline:
 
     def __init__(self, source: Source, shapes: Mapping[str, Shape] | None = None) -> None:
         self.source, self.shapes = source, shapes
-        self.imported = _verified(source.program(shapes))
+        read = source.read(shapes)
+        self.imported, self.uses = _verified(read.program), read.uses
 
     @cached_property
     def simplified(self) -> Program:
@@ -38,30 +42,48 @@ class Pipeline:
     def recognised(self) -> Program:
         return _verified(simplify(recognise(self.simplified), "recognise"))
 
-    def findings(self) -> Iterator[Finding]:
+    @property
+    def judged(self) -> Program:
+        """The form in which maps and weights are counted."""
+        return self.imported if self.imported.stage == SERVED else self.recognised
+
+    def findings(self, policy: Policy) -> Iterator[Finding]:
         yield from serving.opaque_ops(self.imported)
-        yield from functions.softmax(self.imported)
-        yield from functions.banned_activations(self.imported)
+        yield from functions.findings(self.imported, policy.settings["activation-fit"])
+        threshold = density.Threshold.of(policy.settings)
         if self.imported.stage == SERVED:
-            yield from density.dense_contractions(self.imported)
+            yield from density.findings(self.imported, threshold)
             yield from serving.served_primitives(self.imported)
-            return
-        yield from density.dense_contractions(self.recognised)
-        for node, reason in lower(self.recognised, None).failures:
-            yield Finding("no-integer-form", f"{node.op} has no integer form: {reason}", (node.location,))
+        else:
+            narrow = threshold.terms < EXACT_TERMS  # then stages that would stay exact must be seen as maps too
+            yield from density.findings(
+                recognise(self.simplified, int(threshold.terms)) if narrow else self.recognised, threshold
+            )
+            for node, reason in obstacles(self.recognised):
+                yield Finding("no-integer-form", f"{node.op} has no integer form: {reason}", (node.location,))
+        read, stored = usage.byte_counts(self.judged)
+        sizes = {
+            "bytes-per-step": read,
+            "weight-bytes": stored,
+            "reads-per-step": usage.weight_counts(self.judged)["read"],
+        }
+        inner = [("op", node.op, node.location) for node in self.imported.nodes if node.inputs]
+        yield from policy.own_findings([*self.uses, *inner], sizes)
+
+    def require_weights(self) -> None:
+        if missing := next((x for x in self.imported.nodes if x.op == CONST and x.data is None), None):
+            raise IcosaError(f"the weights {missing.name} are missing: {self.source.name} only names them")
 
     def lowered(self, snap: str) -> Lowered:
         if snap not in SNAPS:
             raise IcosaError(f"there is no snap {snap!r}: choose from {', '.join(SNAPS)}")
         if self.imported.stage == SERVED:
             raise IcosaError(f"{self.source.name} is already a served program")
-        if missing := next((x for x in self.recognised.nodes if x.op == CONST and x.data is None), None):
-            raise IcosaError(f"{self.source.name} only names the weights {missing.name}: give the model itself")
+        self.require_weights()
+        stuck = [x.attributes["name"] for x in self.recognised.nodes if x.op == "opaque"]
+        if stuck := stuck or [node.op for node, _ in obstacles(self.recognised)]:
+            raise IcosaError(f"{stuck[0]} cannot be lowered, whatever the policy: `icosa lint` says why")
         result = lower(self.recognised, snap)
-        if stuck := next((x for x in self.recognised.nodes if x.op == "opaque"), None):
-            raise IcosaError(f"{stuck.attributes['name']} cannot be lowered: `icosa lint` says why")
-        if result.failures:
-            raise IcosaError(f"{result.failures[0][0].op} cannot be lowered: `icosa lint` says why")
         verify_served(result.program)
         return result
 

@@ -1,16 +1,25 @@
 """What the verbs return. A report prints as text, and gives the same facts as JSON."""
 
+import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from icosa.backends.audit import Audit
+from icosa.ir import usage
 from icosa.ir.errors import IcosaError, printable
+from icosa.ir.graph import Node, Program
+from icosa.ir.ops import MAPS
 from icosa.rules.catalogue import RULES
+from icosa.rules.density import counts_blocks
 from icosa.rules.findings import Finding
-from icosa.rules.policy import Policy, refuses
+from icosa.rules.policy import refuses
+from icosa.rules.policy_file import load_policy
+from icosa.rules.sarif import to_sarif
+
+if TYPE_CHECKING:
+    from icosa.backends.audit import Audit
 
 
 def counted(count: int, noun: str) -> str:
@@ -19,10 +28,10 @@ def counted(count: int, noun: str) -> str:
 
 def _common_path(paths: list[str]) -> str:
     """Module paths as one, with `*` where they differ."""
-    parts = [path.split(".") for path in paths]
-    if len({len(path) for path in parts}) > 1 or len(parts[0]) == 1:
+    parts = [re.split(r"([./]|\d+)", path) for path in paths]
+    if len({len(path) for path in parts}) > 1:
         return paths[0]
-    return ".".join(column[0] if len(set(column)) == 1 else "*" for column in zip(*parts, strict=True))
+    return "".join(column[0] if len(set(column)) == 1 else "*" for column in zip(*parts, strict=True))
 
 
 def _finding_lines(finding: Finding) -> Iterator[str]:
@@ -44,6 +53,10 @@ def _finding_lines(finding: Finding) -> Iterator[str]:
 def _tally(findings: list[dict[str, Any]]) -> str:
     kinds = Counter("waiver" if finding["waiver"] else finding["severity"] for finding in findings)
     return ", ".join(counted(count, kind) for kind, count in sorted(kinds.items())) or "no findings"
+
+
+def tally(findings: list[Finding]) -> str:
+    return _tally([finding.to_json() for finding in findings])
 
 
 def _weights(weights: Mapping[str, Any]) -> str:
@@ -96,6 +109,9 @@ class Report(ABC):
     def to_json(self) -> dict[str, Any]:
         return self.facts() | {"findings": [finding.to_json() for finding in self.findings]}
 
+    def to_sarif(self) -> dict[str, Any]:
+        return to_sarif(self.findings)
+
     def __str__(self) -> str:
         lines = [line for finding in self.findings for line in _finding_lines(finding)]
         return "\n".join(map(printable, [*lines, *self.summary()]))
@@ -109,18 +125,64 @@ class RuleError(IcosaError):
         self.report = report
 
 
-@dataclass
+def _describe_map(node: Node) -> dict[str, Any]:
+    weights, attributes = node.inputs[1], node.attributes
+    return {
+        "place": node.location.scope or weights.name,
+        "kind": "quaternion" if attributes["components"] == 4 else "real",
+        "route": attributes["route"],
+        "fan_in": f"{attributes['fan_in']} {'blocks' if counts_blocks(node) else 'channels'}",
+        "weights_read": usage.elements_read(node, weights) * usage.scalars(weights),
+    }
+
+
+def _map_table(maps: list[dict[str, Any]]) -> Iterator[str]:
+    """One row for maps that are alike and whose paths differ only in numbers."""
+    groups: dict[tuple[Any, ...], list[str]] = {}
+    for place, *facts in map(dict.values, maps):
+        groups.setdefault((re.sub(r"\d+", "", place), *facts), []).append(place)
+    rows = [("map", "count", "kind", "route", "fan-in", "weights read")]
+    rows += [(_common_path(places), str(len(places)), *key[1:-1], f"{key[-1]:,}") for key, places in groups.items()]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows if maps else ():
+        yield "  ".join(
+            cell.rjust(n) if i in (1, 5) else cell.ljust(n) for i, (cell, n) in enumerate(zip(row, widths, strict=True))
+        )
+    yield from [""] * bool(maps)
+
+
 class LintReport(Report):
-    policy: str
-    findings: list[Finding]
-    weights: dict[str, Any]
+    def __init__(self, policy: str, findings: list[Finding], program: Program) -> None:
+        self.policy, self.findings, self.weights = policy, findings, usage.weight_counts(program)
+        self.maps = [_describe_map(node) for node in program.nodes if node.op in MAPS]
 
     def facts(self) -> dict[str, Any]:
-        return {"policy": self.policy, "weights": self.weights}
+        return {"policy": self.policy, "weights": self.weights, "maps": self.maps}
 
     def summary(self) -> Iterator[str]:
-        yield f"{_tally([finding.to_json() for finding in self.findings])} under policy {self.policy}"
+        yield from _map_table(self.maps)
+        yield f"{tally(self.findings)} under policy {self.policy}"
         yield f"weights read per step: {_weights(self.weights)}"
+
+
+@dataclass
+class TrainingReport(Report):
+    policy: str
+    findings: list[Finding]
+    ops: int
+    forward: int  # multiply-adds
+    backward: int
+
+    def facts(self) -> dict[str, Any]:
+        return {
+            "policy": self.policy,
+            "ops": self.ops,
+            "multiply_adds": {"forward": self.forward, "backward": self.backward},
+        }
+
+    def summary(self) -> Iterator[str]:
+        yield f"{tally(self.findings)} under policy {self.policy}, in {counted(self.ops, 'op')} of training;"
+        yield f"multiply-adds in matrix products: {self.forward:,} forward, {self.backward:,} backward"
 
 
 @dataclass
@@ -149,9 +211,9 @@ class ParityReport(Report):
 
 
 class AuditReport(Report):
-    def __init__(self, target: str, audits: list[Audit]) -> None:
+    def __init__(self, target: str, audits: list["Audit"]) -> None:
         self.target, self.audits = target, audits
-        self.findings = Policy.named("lawful").judge(
+        self.findings = load_policy().judge(
             Finding(rule, f"the {audit.form} for {target} has {count} of {opcode}")
             for audit in audits
             for (rule, opcode), count in audit.violations.items()

@@ -35,7 +35,8 @@ def hamilton(p: NDArray[Any], q: NDArray[Any]) -> NDArray[Any]:
 
 
 def conjugate(q: NDArray[Any]) -> NDArray[Any]:
-    return np.concatenate([q[..., :1], -q[..., 1:]], axis=-1)
+    conjugated: NDArray[Any] = q * SIGNS[0].astype(q.dtype)
+    return conjugated
 
 
 def _frozen(array: NDArray[Any]) -> NDArray[Any]:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.spatial import KDTree
 
 from icosa.geometry import icosians
 from icosa.geometry.alphabet import MAX_SHIFT, ZERO, Blocks, pair
@@ -74,8 +73,10 @@ def greedy(q: Floats) -> Blocks:
 
 
 @cache
-def _cell() -> tuple[KDTree, Blocks]:
+def _cell() -> tuple[Any, Blocks]:
     """Every point that can be nearest to a quaternion of norm 1 to 2 whose nearest icosian is 1."""
+    from scipy.spatial import KDTree  # slow to import, and not needed by a lint
+
     g1, g2, m, e = np.indices((ZERO, ZERO + 1, 4, 3)).reshape(4, -1)
     points = Blocks(g1, g2, m, e - 1).values()
     size = _norm(points)

@@ -1,7 +1,8 @@
 """One-input chains: runs of elementwise ops that depend on a single tensor and on scalar constants."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -30,20 +31,26 @@ class Chain:
     source: Node
     end: Node
 
-    @property
+    @cached_property
     def nodes(self) -> list[Node]:
         """The chain's ops and constants, in order."""
         return [node for node in ancestors([self.end], stop=[self.source]) if node is not self.source]
 
+    @property
+    def signature(self) -> Hashable:
+        """Equal for chains that are spelled alike."""
+        number = {node: i for i, node in enumerate([self.source, *self.nodes])}
+        return tuple((x.op, *map(number.get, x.inputs)) if x.inputs else x.array.flat[0] for x in self.nodes)
+
     def __call__(self, x: Array) -> Array:
-        """Evaluates it in float64."""
+        """Evaluates it in float64. A move changes nothing, and a constant stands for its first element."""
         values = {self.source: x}
         with np.errstate(all="ignore"):
             for node in self.nodes:
-                if node.inputs:
-                    values[node] = OPS[node.op].meaning(
-                        *(values[operand] for operand in node.inputs), **node.attributes
-                    )
+                if node.rearranges:
+                    values[node] = values[node.inputs[0]]
+                elif node.inputs:
+                    values[node] = OPS[node.op].meaning(*map(values.get, node.inputs), **node.attributes)
                 else:
-                    values[node] = node.array.astype(np.float64 if node.dtype == F32 else np.int64).reshape(())
+                    values[node] = np.array(node.array.flat[0], np.float64 if node.dtype == F32 else np.int64)
         return values[self.end]

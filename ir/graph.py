@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from icosa.ir.types import F32, I32, ICOSIAN, LIMIT, Array, Attributes, Bounds, 
 CONST, INPUT = "const", "input"
 # Ops that a rule must see even when their operands are weights, as in softmax(parameter).
 _JUDGED = frozenset({"exp", "sigmoid", "tanh", "softplus", "erf", "opaque"})
+_NOWHERE = Location()
 _serials = itertools.count()
 _location: ContextVar[Location | None] = ContextVar("location", default=None)
 
@@ -34,7 +36,11 @@ def at(location: Location | None) -> Iterator[None]:
         _location.reset(token)
 
 
-@dataclass(eq=False, repr=False)
+def current_location() -> Location:
+    return _location.get() or _NOWHERE
+
+
+@dataclass(eq=False, repr=False, slots=True)
 class Node:
     """Operators build further nodes, so a lowering reads as the arithmetic that it stands for."""
 
@@ -43,9 +49,9 @@ class Node:
     attributes: Attributes
     type: Type
     name: str = ""
-    data: Array | None = None  # of a constant, unless its weights are missing
+    data: Array | Callable[[], Array] | None = None  # of a constant, or what reads it, unless it is missing
     proven: Bounds | None = None  # the range of an integer, where that is known
-    location: Location = field(default_factory=lambda: _location.get() or Location())
+    location: Location = field(default_factory=current_location)
     serial: int = field(default_factory=_serials.__next__)
 
     @property
@@ -64,6 +70,8 @@ class Node:
     def array(self) -> Array:
         if self.data is None:
             raise IRError(f"{self.name or self.op} is not a known constant")
+        if callable(self.data):
+            self.data = self.data()
         return self.data
 
     @property
@@ -157,17 +165,22 @@ def placeholder(name: str, type_: Type, bounds: Bounds | None = None) -> Node:
     return Node(INPUT, (), {"range": bounds} if bounds else {}, type_, name, proven=bounds)
 
 
-def infer(op: str, inputs: Sequence[Node], attributes: Attributes) -> Type:
+@lru_cache(maxsize=1 << 12, typed=True)
+def _infer(op: str, types: tuple[Type, ...], /, **attributes: Any) -> Type:
     require(op in OPS, f"there is no op {op!r}")
     declared = OPS[op]
     try:
-        require(len(inputs) == declared.operands or declared.operands is None, f"it takes {declared.operands} operands")
-        require(inputs or op == "opaque", "it needs an operand")
+        require(len(types) == declared.operands or declared.operands is None, f"it takes {declared.operands} operands")
+        require(types or op == "opaque", "it needs an operand")
         given = {name: type(value) for name, value in attributes.items()}
         require(given == declared.attributes, f"its attributes are: {', '.join(declared.attributes) or 'none'}")
-        return declared.infer([x.type for x in inputs], attributes)
+        return declared.infer(types, attributes)
     except (IRError, ValueError) as error:
-        raise IRError(f"{op} of {', '.join(str(x.type) for x in inputs)}: {error}") from None
+        raise IRError(f"{op} of {', '.join(map(str, types))}: {error}") from None
+
+
+def infer(op: str, inputs: Sequence[Node], attributes: Attributes) -> Type:
+    return _infer(op, tuple([x.type for x in inputs]), **attributes)
 
 
 def _fills_headroom(x: Node, shift: Node) -> bool:
@@ -224,6 +237,8 @@ def _changes_nothing(node: Node) -> bool:
         return list(node.attributes["order"]) == sorted(node.attributes["order"])
     if node.op == "abs":
         return first.proven is not None and first.bounds[0] >= 0
+    if node.op == "reduce_sum" and node.dtype == F32:  # the rules must see a softmax of one value
+        return not node.attributes["axes"]
     return node.op in ("reshape", "broadcast", "slice", "concat", "reduce_sum", "reduce_max")
 
 
@@ -239,12 +254,12 @@ def make(op: str, *operands: Operand, **attributes: Any) -> Node:
     return inputs[0] if _changes_nothing(node) else fold(node)
 
 
-def ancestors(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
-    """The roots and all that they read, operands first. The search does not pass through `stop`."""
-    seen, pending = set(), list(roots)
-    while pending:
-        node = pending.pop()
-        if node not in seen:
+def ancestors(roots: Iterable[Node], stop: Container[Node] = (), limit: float = math.inf) -> list[Node]:
+    """The roots and all that they read, operands first. It stops at `stop`, and at the `limit` nearest nodes."""
+    seen: set[Node] = set()
+    pending = list(roots)
+    for node in pending:
+        if node not in seen and len(seen) < limit:
             seen.add(node)
             pending.extend(() if node in stop else node.inputs)
     return sorted(seen, key=lambda node: node.serial)

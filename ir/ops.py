@@ -145,7 +145,7 @@ _elementwise("to_int", 1, lambda x: x.astype(np.int64), takes=F32, gives=I32)
 _elementwise("sigmoid", 1, _sigmoid, takes=F32)
 _elementwise("softplus", 1, lambda x: np.logaddexp(0, x), takes=F32)
 _elementwise("erf", 1, np.vectorize(math.erf, otypes=[float]), takes=F32)
-for _name in ("sqrt", "exp", "log", "tanh", "sin", "cos", "atan", "asinh"):
+for _name in ("floor", "sqrt", "exp", "log", "tanh", "sin", "cos", "atan", "asinh"):
     _elementwise(_name, 1, getattr(np, _name), takes=F32)
 
 
@@ -369,7 +369,7 @@ def _no_meaning(*_: Array, name: str, **__: Any) -> Array:
 
 
 # A source op with no form here. `reason` is "unknown" (its inside cannot be seen), "unsupported", or "inherited"
-# (it only follows one of those).
+# (it only stands for a value whose shape one of those left unknown).
 _declare(
     "opaque",
     None,

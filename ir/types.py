@@ -1,9 +1,8 @@
 """Types, attributes and source locations."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -20,21 +19,23 @@ Attributes = Mapping[str, Any]
 Bounds = tuple[int, int]
 
 
-@dataclass(frozen=True)
-class Type:
+class _TypeFields(NamedTuple):
     dtype: str
     shape: Shape
+    size: int
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "shape", tuple(int(n) for n in self.shape))
-        if self.dtype not in (F32, I32, ICOSIAN) or min(self.shape, default=0) < 0:
+
+class Type(_TypeFields):
+    __slots__ = ()
+
+    def __new__(cls, dtype: str, shape: Iterable[int]) -> "Type":
+        sizes = tuple(map(int, shape))
+        self = super().__new__(cls, dtype, sizes, math.prod(sizes))
+        if dtype not in (F32, I32, ICOSIAN) or min(sizes, default=0) < 0:
             raise IRError(f"{self} is not a type")
         if self.size > MAX_ELEMENTS:
             raise IRError(f"a tensor of type {self} is over the limit of {MAX_ELEMENTS:,} elements")
-
-    @cached_property
-    def size(self) -> int:
-        return math.prod(self.shape)
+        return self
 
     def __str__(self) -> str:
         return f"{self.dtype}[{','.join(map(str, self.shape))}]"
@@ -52,12 +53,13 @@ class Share(NamedTuple):
 
 @dataclass(frozen=True)
 class Location:
-    """Where an op came from: a file's name (never its folder) and line, a module path, and the line's text."""
+    """Where an op came from: a file's name and line, and a module path. No artifact holds the last two fields."""
 
     file: str = ""
     line: int = 0
     scope: str = ""
     code: str = field(default="", compare=False)
+    path: str = field(default="", compare=False)
 
     def __str__(self) -> str:
         return "  ".join(filter(None, (f"{self.file}:{self.line}" if self.line else self.file, self.scope)))

@@ -15,9 +15,9 @@ def verify(program: Program) -> None:
     require(program.outputs, "the program has no output")
     defined: set[Node] = set()
     for node in program.nodes:
-        require(defined.issuperset(node.inputs), f"{node.op} reads a value that is not defined before it")
+        require(defined.issuperset(node.inputs), "an op reads a value that is not defined before it")
         if node.op not in (CONST, INPUT):
-            require(infer(node.op, node.inputs, node.attributes) == node.type, f"{node.op} is not {node.type}")
+            require(infer(node.op, node.inputs, node.attributes) == node.type, "an op's type is not the inferred one")
         if node.op in MAPS:
             fixed = node.inputs[1:] if node.attributes["route"] == "static" else node.inputs[1:2]
             require(all(x.op == CONST for x in fixed), f"{node.op} needs constant weights and a constant static route")

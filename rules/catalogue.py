@@ -1,21 +1,40 @@
-"""Every rule: its decision, severity, meaning and remedy."""
+"""Every rule: its decision, meaning and remedy, with a bad and a good example. The examples run as tests.
+
+An example is an expression in `x [1, 32]` and `w [32, 32]`, IR text, a policy, or commands run beside a lawful
+`model.onnx`, another model `other.onnx`, held-out `rows.npz`, a draft sheet `draft.toml` and a reviewed `full.toml`.
+"""
 
 from dataclasses import dataclass
 
 from icosa.ir.errors import IcosaError
 
 ERROR, WARNING = "error", "warning"
+POLICY = "policy"  # the decision of a rule that a policy file makes
 
 
 @dataclass(frozen=True)
 class Rule:
     name: str
     decision: str
-    severity: str
     explanation: str
     help: str
-    waivable: bool = True
+    language: str
+    bad: str
+    good: str
 
+    def describe(self) -> str:
+        """As Markdown."""
+        examples = (
+            f"{title}:\n\n```{self.language}\n{text}\n```" for title, text in (("Bad", self.bad), ("Good", self.good))
+        )
+        return "\n\n".join([f"## {self.name} ({self.decision})", self.explanation, f"Help: {self.help}.", *examples])
+
+
+def _served(line: str) -> str:
+    return f"program served {{\n  %x = input {{range = [0,9]}} : i32[4]\n  %y = {line}\n  output y = %y\n}}"
+
+
+_COMPILE = "icosa compile model.onnx -o model.icosa"
 
 RULES = {
     rule.name: rule
@@ -23,109 +42,161 @@ RULES = {
         Rule(
             "no-integer-form",
             "D11",
-            ERROR,
             "Every op must lower to the integer primitives: add, subtract, shift, compare, select and table reads. "
             "A float checkpoint is no violation; an op with no such lowering is.",
             "replace the op, or compute it outside the model",
-            waivable=False,
+            "python",
+            "x.abs() ** x.amax(1, keepdim=True)",
+            "x.abs() ** 1.5",
         ),
         Rule(
             "float-at-serving",
             "D11",
-            ERROR,
             "The served program and its machine code hold no float type, float arithmetic or library call. "
             "Moves, shuffles and bitwise ops on float registers are allowed, and counted.",
             "compile the float model again",
-            waivable=False,
+            "ir",
+            _served("to_float %x : f32[4]"),
+            _served("shl %x, 12 : i32[4]"),
         ),
         Rule(
             "multiplier-at-serving",
             "D11",
-            ERROR,
             "The served program and its machine code hold no multiply, divide, dot-product or matrix instruction. "
             "Two run-time values are multiplied by shifts and adds.",
             "compile the float model again",
-            waivable=False,
+            "ir",
+            _served("mul %x, %x : i32[4]"),
+            _served("product %x, %x {shift = 4} : i32[4]"),
         ),
         Rule(
             "softmax",
             "D23",
-            ERROR,
-            "No normalised exponential: softmax, log-softmax, log-sum-exp, or exp / sum(exp) written out, even of "
-            "a parameter. A lone exponential is allowed, and so are weights normalised from an algebraic function.",
+            "No normalised exponential, in serving or training: softmax, log-softmax, log-sum-exp, fused attention, "
+            "or exp / sum(exp) written out, in any base, through a table, or of a parameter. A lone exponential is "
+            "allowed, and so are weights normalised from an algebraic function, and their log score.",
             "give algebraic weights with icosa.nn.Head, and train them with icosa.nn.log_score",
+            "python",
+            "x.exp() / x.exp().sum(1, keepdim=True)",
+            "(1 + x * x) / (1 + x * x).sum(1, keepdim=True)",
         ),
         Rule(
             "banned-activation",
             "D25",
-            ERROR,
-            "No sigmoid, tanh, softplus, GELU, SiLU or anything built on them, whether as an op, written with "
-            "exponentials, or inside an LSTM or GRU. Clamp, ReLU, its square and algebraic gates are allowed.",
+            "No sigmoid, tanh, softplus, GELU, SiLU or anything built on them, in any spelling: an op, the gates of "
+            "an LSTM or GRU, a table, or any function of one input that follows one to within `activation-fit`. "
+            "Clamp, ReLU, its square, a lone exponential and algebraic gates are allowed.",
             "use ReLU or icosa.nn.gate, then fine-tune",
+            "python",
+            "1 / (1 + (-x).exp())",
+            "(1 + x / (1 + x.abs())) / 2",
         ),
         Rule(
             "dense-contraction",
             "D25",
-            ERROR,
-            "No all-input sum of products (D25 and D30). A stage of weights is dense when an output has more than 8 "
-            "real terms and reads more than half of its source's channels; a quaternion map is no exception. A sum "
-            "of more than 8 products of two different activations is dense too.",
-            "read at most half of the inputs, as icosa.nn.RoutedLinear and icosa.nn.TopKLinear do, then fine-tune",
+            "No all-input sum of products (D25 and D30), whatever its opcode. A stage of weights is dense when an "
+            "output has more than `dense-terms` real terms and reads more than `dense-share` of its source's "
+            "channels; a quaternion map is no exception. Maps of one source that are added count as one. Batch, "
+            "time and spatial axes, padding and copies are ignored. A longer sum of products of two different "
+            "activations is dense too. Sums of squares and equal-weight sums are not.",
+            "route it, as icosa.nn.RoutedLinear and icosa.nn.TopKLinear do, then fine-tune",
+            "python",
+            "x[:, :8] @ w[:8] + x[:, 8:] @ w[8:]",
+            "torch.cat([x[:, :16] @ w[:16], x[:, 16:] @ w[16:]], 1)",
         ),
         Rule(
             "dense-kernel",
             "D25",
-            WARNING,
             "The map is routed, and is served so, but the float source computes it as a full product with zeros "
             "or a mask. The rule against dense products binds training too.",
             "gather the routed inputs first, as icosa.nn.RoutedLinear and icosa.nn.TopKLinear do",
+            "python",
+            "x @ (w * (torch.arange(32) % 2)[:, None])",
+            "x[:, 1::2] @ w[1::2]",
         ),
         Rule(
             "unverified",
             "D30",
-            ERROR,
-            "What cannot be judged is never passed: a custom op, control flow that depends on the data, a product "
-            "whose weights are missing, or a machine instruction that is not on the audit's allow-list.",
-            "write it with standard ops, and unroll any loop",
-            waivable=False,
+            "What cannot be judged is never passed: a custom or fused op that icosa cannot see into, a product whose "
+            "weights are missing, or a machine instruction that is not on the audit's allow-list.",
+            "write it with standard ops",
+            "python",
+            "torch.onnx.ops.symbolic('vendor::Mix', (x,), dtype=x.dtype, shape=x.shape, version=1)",
+            "x + x.flip(1)",
         ),
         Rule(
             "no-sheet",
             "D37",
-            ERROR,
             "Float work is legal offline only under a sheet, which registers the experiment.",
             "draft one with `icosa sheet init MODEL --data F -o SHEET.toml`, and pass it with --sheet",
+            "sh",
+            _COMPILE,
+            f"{_COMPILE} --sheet draft.toml",
         ),
         Rule(
             "sheet-mismatch",
             "D37",
-            ERROR,
             "The sheet registers other weights, or other evaluation data, than those given.",
             "register this experiment with `icosa sheet init`",
+            "sh",
+            "icosa lint other.onnx --sheet full.toml",
+            "icosa lint model.onnx --sheet full.toml",
         ),
         Rule(
             "export-gap",
             "D37",
-            ERROR,
-            "The served score may trail the float score only by the sheet's bar. By default: loss at most 2% higher "
-            "and top-1 accuracy at most 1 point lower, or with no labels a relative RMS error of at most 0.25. "
-            "It binds whenever there is data, under every policy.",
-            "compile with --waive export-gap:REASON, then `icosa parity` shows what the gap comes from",
+            "The served score may trail the float score only by the bar: the sheet's, or else the policy's. It binds "
+            "whenever there is data, under every policy.",
+            "train with icosa.nn.snap_weights, or waive it and let `icosa parity` show where the gap comes from",
+            POLICY,
+            "set bar-relative-rms = 0.001",
+            "set bar-relative-rms = 0.25",
         ),
         Rule(
             "sheet-incomplete",
             "D37",
-            WARNING,
             "A field of the sheet is empty, or no data was given to measure the export gap.",
             "fill in the sheet, and give held-out rows with --data",
+            "sh",
+            f"{_COMPILE} --sheet draft.toml",
+            f"{_COMPILE} --sheet full.toml",
         ),
         Rule(
             "unreviewed",
             "D37",
-            WARNING,
             "The sheet lacks a review by someone other than its author, or the owner's release. "
             "icosa never fills these in.",
             "have a second person review the sheet, and its owner release it",
+            "sh",
+            "icosa lint model.onnx --sheet draft.toml",
+            "icosa lint model.onnx --sheet full.toml",
+        ),
+        Rule(
+            "forbidden",
+            POLICY,
+            "The model uses an op or a dtype that the policy forbids.",
+            "take it out of the model, or waive it in the policy",
+            POLICY,
+            "forbid dtype float32",
+            'forbid op Sin, Cos because "the target has no room for their tables"',
+        ),
+        Rule(
+            "over-limit",
+            POLICY,
+            "The model stores or reads more than the policy allows.",
+            "make the model smaller, or route it more sparsely",
+            POLICY,
+            "limit reads-per-step <= 10",
+            "limit weight-bytes <= 2_000_000",
+        ),
+        Rule(
+            "unused-waiver",
+            POLICY,
+            "A waiver matches no finding, so it is mistyped or no longer needed.",
+            "correct its path, or remove it",
+            POLICY,
+            'waive softmax at "head" because "it is being replaced"',
+            'limit reads-per-step <= 10\nwaive over-limit because "it is being pruned"',
         ),
     )
 }
@@ -141,6 +212,6 @@ def select_rules(names: list[str]) -> list[Rule]:
     """Rules by name or by decision. D30 also bans dense products."""
     chosen = []
     for name in map(str.strip, names):
-        decided = [rule for rule in RULES.values() if rule.decision == name.upper()]
+        decided = [rule for rule in RULES.values() if rule.decision.lower() == name.lower()]
         chosen += (decided or [find_rule(name)]) + [RULES["dense-contraction"]] * (name.upper() == "D30")
     return chosen

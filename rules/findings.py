@@ -1,5 +1,6 @@
 """Findings, one for each cause."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -38,11 +39,16 @@ class Finding:
 
 
 def grouped(findings: Iterable[Finding]) -> list[Finding]:
-    """Joins findings that say the same of the same source line."""
+    """Joins a rule's findings on one source line, or, with no line, at nodes whose names differ only in numbers."""
     groups: dict[tuple[Any, ...], list[Finding]] = {}
     for finding in findings:
-        line = [(place.file, place.line) for place in finding.places[:1]]
-        groups.setdefault((finding.rule, finding.message, finding.note, *line), []).append(finding)
+        place = finding.places[0] if finding.places else Location()
+        where = (
+            place.line
+            if place.line and finding.rule != "forbidden"
+            else (re.sub(r"\d+", "", place.scope), finding.message)
+        )
+        groups.setdefault((finding.rule, finding.waiver, place.file, place.line, where), []).append(finding)
     return [
         replace(group[0], places=tuple(dict.fromkeys(place for finding in group for place in finding.places)))
         for group in groups.values()

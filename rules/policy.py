@@ -1,56 +1,67 @@
-"""Policies: which rules bind, how severely, and which are waived."""
+"""Policies: which rules bind and how severely, their thresholds, waivers, and the user's own rules."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 
-from icosa.ir.errors import IcosaError
-from icosa.rules.catalogue import ERROR, RULES, find_rule, select_rules
+from icosa.ir.types import Location
+from icosa.rules.catalogue import ERROR, RULES
 from icosa.rules.findings import Finding, grouped
-
-_BUILT_IN = {
-    "lawful": frozenset(RULES),
-    "lawful-multiply": frozenset(RULES) - {"multiplier-at-serving"},
-    "integer": frozenset(rule.name for rule in select_rules(["D11", "unverified", "export-gap"])),
-}
 
 
 @dataclass(frozen=True)
+class Waiver:
+    rule: str
+    reason: str
+    path: str = ""  # a module path or pattern, which covers its children; empty covers everything
+    origin: Location = field(default_factory=Location)
+
+    def covers(self, finding: Finding) -> bool:
+        scope = finding.places[0].scope if finding.places else ""
+        within = not self.path or fnmatchcase(scope, self.path) or fnmatchcase(scope, f"{self.path}[./]*")
+        return within and finding.rule == self.rule
+
+
+@dataclass
 class Policy:
     name: str
-    rules: frozenset[str]
-    strict: bool = False
-    waivers: Mapping[str, str] = field(default_factory=dict)
-
-    @staticmethod
-    def named(name: str, strict: bool = False, waive: Iterable[str] = (), select: Iterable[str] = ()) -> "Policy":
-        """A waiver is written `RULE:REASON`. `select` narrows the policy to some rules or decisions."""
-        if name not in _BUILT_IN:
-            raise IcosaError(f"there is no policy {name!r}: choose from {', '.join(_BUILT_IN)}")
-        waivers = {}
-        for waiver in waive:
-            rule_name, _, reason = waiver.partition(":")
-            rule = find_rule(rule_name.strip())
-            if not rule.waivable:
-                raise IcosaError(f"{rule.name} cannot be waived: there would be no integer program to serve")
-            if not reason.strip():
-                raise IcosaError(f"a waiver needs a reason: write {rule.name}:REASON")
-            waivers[rule.name] = reason.strip()
-        selected = {rule.name for rule in select_rules(list(select))}
-        return Policy(name, _BUILT_IN[name] & (selected or set(RULES)), strict, waivers)
+    severities: dict[str, str] = field(default_factory=dict)  # a rule that is off is absent
+    settings: dict[str, float] = field(default_factory=dict)
+    waivers: list[Waiver] = field(default_factory=list)
+    forbidden: dict[tuple[str, str], str] = field(default_factory=dict)  # ("op" or "dtype", lower-case name): reason
+    limits: dict[str, float] = field(default_factory=dict)
 
     @property
     def decisions(self) -> list[str]:
-        """The decisions of which every rule binds."""
-        partial = {rule.decision for rule in RULES.values() if rule.name not in self.rules}
-        return sorted({rule.decision for rule in RULES.values()} - partial)
+        """The project's decisions of which every rule binds."""
+        partial = {rule.decision for rule in RULES.values() if rule.name not in self.severities}
+        return sorted({rule.decision for rule in RULES.values() if rule.decision[0] == "D"} - partial)
 
-    def judge(self, findings: Iterable[Finding]) -> list[Finding]:
-        """The findings that bind, grouped, with their severities and waivers."""
-        return [
-            replace(x, severity=ERROR if self.strict else RULES[x.rule].severity, waiver=self.waivers.get(x.rule, ""))
-            for x in grouped(findings)
-            if x.rule in self.rules
-        ]
+    @property
+    def bar(self) -> dict[str, float]:
+        return {name[4:].replace("-", "_"): value for name, value in self.settings.items() if name.startswith("bar-")}
+
+    def own_findings(self, uses: Iterable[tuple[str, str, Location]], sizes: Mapping[str, int]) -> Iterator[Finding]:
+        """Of its `forbid` and `limit` statements."""
+        for kind, name, place in uses if self.forbidden else ():
+            if (reason := self.forbidden.get((kind, name.lower()))) is not None:
+                yield Finding("forbidden", f"the policy forbids the {kind} {name.lower()}", (place,), reason)
+        for name, limit in self.limits.items():
+            if sizes[name] > limit:
+                yield Finding("over-limit", f"{name} is {sizes[name]:,}, over the policy's limit of {limit:,.0f}")
+
+    def judge(self, findings: Iterable[Finding], checked: Collection[str] = ()) -> list[Finding]:
+        """The findings that bind, grouped, with severities and waivers. A waiver of a `checked` rule must be used."""
+        binding, used = [], set()
+        for finding in findings:
+            waivers = [waiver for waiver in self.waivers if waiver.covers(finding)]
+            used.update(waivers)
+            binding.append(replace(finding, waiver=waivers[-1].reason) if waivers else finding)
+        for waiver in self.waivers:
+            if waiver not in used and waiver.rule in checked and waiver.rule in self.severities:
+                message = f"the waiver of {waiver.rule}{f' at {waiver.path}' * bool(waiver.path)} matches no finding"
+                binding.append(Finding("unused-waiver", message, (waiver.origin,) if waiver.origin.file else ()))
+        return [replace(x, severity=self.severities[x.rule]) for x in grouped(binding) if x.rule in self.severities]
 
 
 def refuses(findings: Iterable[Finding]) -> bool:

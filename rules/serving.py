@@ -15,9 +15,7 @@ def opaque_ops(program: Program) -> Iterator[Finding]:
             name, reason = node.attributes["name"], node.attributes["reason"]
             if reason == "unsupported":
                 yield Finding("no-integer-form", f"{name} has no integer form", (node.location,))
-            elif reason == "inherited":
-                yield Finding("unverified", "an op follows one whose result has an unknown shape", (node.location,))
-            else:
+            elif reason == "unknown":
                 yield Finding("unverified", f"the inside of {name} cannot be seen", (node.location,))
 
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -17,7 +18,9 @@ from icosa.ir.errors import IcosaError, first_line
 from icosa.ir.graph import Program
 from icosa.ir.ops import MAPS
 from icosa.ir.types import F32, Location
+from icosa.rules.catalogue import RULES
 from icosa.rules.findings import Finding
+from icosa.rules.policy import refuses
 
 FORMAT = 1
 # Each field, with its default and what it is for.
@@ -29,7 +32,7 @@ _FIELDS: dict[str, dict[str, tuple[Any, str]]] = {
         "seeds": ([], "the seeds of the runs"),
         "noise_band": ("", "how far the score moves between seeds"),
         "cost": ("", "the time and hardware that it takes"),
-        "scan": ("", "what a scan of the float module, in training, found"),
+        "scan": ("", "what icosa.TrainingAudit found in the float module's training"),
     },
     "model": {"sha256": ("", "of the canonical weights")},
     "data": {
@@ -64,15 +67,35 @@ def weights_hash(program: Program) -> str:
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
 
 
+def _toml(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
 def draft(given: Mapping[str, str]) -> str:
     """A sheet's text, with the `section.field` values given and every other field at its default."""
     lines = [f"format = {FORMAT}"]
     for section, fields in _FIELDS.items():
         lines += ["", f"[{section}]"]
         for name, (default, purpose) in fields.items():
-            value = json.dumps(given.get(f"{section}.{name}", default), ensure_ascii=False).replace("\x7f", "\\u007f")
+            value = _toml(given.get(f"{section}.{name}", default))
             lines.append(f"{name} = {value}  # {purpose}")
     return "\n".join(lines) + "\n"
+
+
+def enter_scan(path: files.PathLike, findings: list[Finding], summary: str) -> None:
+    """Sets `experiment.scan`, and leaves the rest of the file as it is. A failed scan names the rules that it broke."""
+    fields = Sheet.load(path).fields
+    broken = sorted({finding.rule for finding in findings if refuses([finding])})
+    scan = f"failed ({', '.join(broken)}): {summary}" if broken else f"passed: {summary}"
+    text = re.sub(
+        r"""(?m)^([ \t]*scan[ \t]*=[ \t]*)("(?:[^"\\\n]|\\.)*"|'[^'\n]*')""",
+        lambda x: x[1] + _toml(scan),
+        files.read_text(path),
+        count=1,
+    )
+    if Sheet.parse(text, path).fields != fields | {"experiment.scan": scan}:
+        raise IcosaError(f'{path} needs a line scan = "" in its [experiment] section')
+    files.write_atomically(path, text.encode())
 
 
 def _checked(name: str, value: Any, default: Any) -> Any:
@@ -94,10 +117,14 @@ class Sheet:
 
     @staticmethod
     def load(path: files.PathLike) -> "Sheet":
+        return Sheet.parse(files.read_text(path), path)
+
+    @staticmethod
+    def parse(text: str, path: files.PathLike) -> "Sheet":
         defaults = {f"{section}.{name}": x for section, fields in _FIELDS.items() for name, (x, _) in fields.items()}
         fields = dict(defaults)
         try:
-            document = tomllib.loads(files.read_text(path))
+            document = tomllib.loads(text)
             if document.pop("format", None) != FORMAT:
                 raise ValueError(f"it must start with format = {FORMAT}")
             for section, table in document.items():
@@ -132,6 +159,9 @@ class Sheet:
         if data_hash and fields["data.evaluation_sha256"].lower() not in ("", data_hash):
             note = f"the rows given have the SHA-256 {data_hash}"
             yield Finding("sheet-mismatch", "the sheet registers other evaluation data", place, note)
+        failed = re.match(r"failed \((.*?)\):", fields["experiment.scan"])
+        for rule in filter(RULES.__contains__, failed[1].split(", ") if failed else ()):
+            yield Finding(rule, "the sheet's scan of training found this rule broken", place)
         if empty := [name for name, value in fields.items() if value in ("", []) and name not in _NOT_REQUIRED]:
             yield Finding("sheet-incomplete", f"the sheet leaves {len(empty)} fields empty", place, ", ".join(empty))
         reviewed = fields["review.by"].casefold() not in ("", fields["experiment.author"].casefold())

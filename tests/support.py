@@ -15,6 +15,7 @@ class Graph:
 
     def __init__(self, opset=20):
         self.opset, self.nodes, self.inputs, self.weights = opset, [], [], []
+        self.count = 0  # of nodes that have moved into subgraphs
 
     def input(self, name, *shape, dtype=np.float32, batch="n"):
         kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
@@ -31,7 +32,7 @@ class Graph:
 
     def __getattr__(self, op):
         def node(*operands, results=1, domain=None, **attributes):
-            names = [f"{op.lower()}{len(self.nodes)}_{i}" for i in range(results)]
+            names = [f"{op.lower()}{len(self.nodes) + self.count}_{i}" for i in range(results)]
             self.nodes.append(
                 helper.make_node(op, list(map(self.operand, operands)), names, domain=domain, **attributes)
             )
@@ -43,7 +44,11 @@ class Graph:
         outputs = {"y": y, **outputs} if y else outputs
         nodes = self.nodes + [helper.make_node("Identity", [value], [name]) for name, value in outputs.items()]
         graph = helper.make_graph(nodes, "g", self.inputs, [onnx.ValueInfoProto(name=x) for x in outputs], self.weights)
-        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("custom", 1)]
+        opsets = [
+            helper.make_opsetid("", self.opset),
+            helper.make_opsetid("custom", 1),
+            helper.make_opsetid("com.microsoft", 1),
+        ]
         onnx.save(
             onnx.shape_inference.infer_shapes(helper.make_model(graph, opset_imports=opsets, ir_version=10)), path
         )

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 import torch
-from onnx import helper
 from support import Graph, Module, broken_rules, expanded
 
 import icosa
@@ -26,11 +25,6 @@ def butterfly(g, x):
     for _ in range(3):
         x = g.Reshape(g.Einsum(g.Reshape(x, [0, 2, 16]), R.normal(size=(2, 16, 16)), equation="ngi,gio->nog"), [0, 32])
     return x
-
-
-def loop(g, x):
-    body = helper.make_graph([], "body", *[[helper.make_tensor_value_info(n, 1, None) for n in "ab"]] * 2)
-    return g.Scan(x, x, body=body, num_scan_inputs=1)
 
 
 BROKEN = {
@@ -68,11 +62,11 @@ BROKEN = {
         lambda g, x: g.ReduceSum(g.Mul(x, g.Gather(x, np.arange(32)[::-1], axis=1)), [1]),
         lambda g, x: g.MatMul(a := g.Reshape(x, [0, 2, 16]), g.Transpose(a, perm=[0, 2, 1])),
     ],
-    "unverified": [lambda g, x: g.Mystery(x, domain="custom"), loop],
+    "unverified": [lambda g, x: g.Mystery(x, domain="custom")],
     "no-integer-form": [
         lambda g, x: g.Det(g.Reshape(x, [0, 2, 4, 4])),
         lambda g, x: g.Pow(g.Abs(x), g.ReduceMax(x, [1])),
-        lambda g, x: g.Cast(x, to=7),
+        lambda g, x: g.Mul(n := g.Cast(x, to=7), n),
     ],
 }
 

@@ -1,14 +1,29 @@
 """The table of ONNX converters, and the view of an ONNX node that each receives."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-from icosa.ir.graph import Node
+from icosa.ir.graph import Node, make
+from icosa.ir.types import Type
 
 
 class UnsupportedError(Exception):
-    """A valid use of an op that has no form in the IR."""
+    """A valid use of an op that has no form in the IR. `reads` holds what could be built of it, for the rules."""
+
+    def __init__(self, detail: str = "", reads: Sequence[Any] = (), reason: str = "unsupported") -> None:
+        super().__init__(detail)
+        self.reads, self.reason = reads, reason
+
+
+def tensors_in(values: Iterable[Any]) -> Iterator[Node]:
+    """Of operands, which may be omitted or be sequences."""
+    for value in values:
+        yield from value if isinstance(value, list) else filter(None, [value])
+
+
+def stand_in(reads: Iterable[Node], type_: Type, name: str = "a guess", reason: str = "inherited") -> Node:
+    return make("opaque", *reads, name=name, reason=reason, dtype=type_.dtype, shape=type_.shape)
 
 
 @dataclass(frozen=True)
@@ -20,6 +35,8 @@ class Call:
     operands: Sequence[Any]
     attributes: dict[str, Any]
     results: int
+    element_types: Mapping[Node, int]
+    run: Callable[[Any, Sequence[Any]], list[Any]]  # imports a subgraph, given its inputs
 
     def __getitem__(self, position: int) -> Node:
         operand = self.optional(position)
@@ -29,6 +46,10 @@ class Call:
 
     def optional(self, position: int) -> Node | None:
         return self.operands[position] if position < len(self.operands) else None
+
+    def element_type(self, position: int) -> int | None:
+        """The ONNX type of an operand that is an initialiser or an input."""
+        return self.element_types.get(self[position])
 
     def get(self, attribute: str, default: Any = None) -> Any:
         return self.attributes.get(attribute, default)
@@ -57,8 +78,13 @@ Converter = Callable[[Call], Node | Sequence[Any]]
 CONVERTERS: dict[str, Converter] = {}
 
 
-def converts(*ops: str) -> Callable[[Converter], Converter]:
-    def register(converter: Converter) -> Converter:
+Registered = TypeVar("Registered", bound=Converter)
+
+
+def converts(*ops: str) -> Callable[[Registered], Registered]:
+    """An op outside the standard domain is named `domain::op`."""
+
+    def register(converter: Registered) -> Registered:
         CONVERTERS.update(dict.fromkeys(ops, converter))
         return converter
 

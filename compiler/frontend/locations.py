@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 
 import onnx
@@ -13,14 +14,24 @@ _TORCH = re.compile(r"[/\\]torch[/\\]|^<")
 _OUR_LAYERS = re.compile(r"[/\\]nn[/\\](containers|layers|quaternion|recurrent)\.py$")
 
 
+def users_frame(paths: Sequence[str]) -> int | None:
+    """Of a stack, outermost first: the innermost frame outside PyTorch, and if possible outside our own layers."""
+    outside = [number for number, path in enumerate(paths) if not _TORCH.search(path)]
+    own = [number for number in outside if not _OUR_LAYERS.search(paths[number])]
+    return (own or outside)[-1] if outside else None
+
+
 def locate(node: onnx.NodeProto, file: str) -> Location:
     """The innermost line of the user's own code; failing that of our layers; failing that the node in its file."""
-    notes = {entry.key: entry.value for entry in node.metadata_props}
-    frames = [f for f in _FRAME.finditer(notes.get("pkg.torch.onnx.stack_trace", "")) if not _TORCH.search(f["path"])]
     scope = node.name or next(iter(node.output), "")
+    if not node.metadata_props:
+        return Location(file, 0, scope)
+    notes = {entry.key: entry.value for entry in node.metadata_props}
+    frames = list(_FRAME.finditer(notes.get("pkg.torch.onnx.stack_trace", "")))
     with suppress(ValueError, SyntaxError, IndexError, TypeError, KeyError, RecursionError):
         scope = str(ast.literal_eval(notes["pkg.torch.onnx.name_scopes"])[-2])
-    if not frames:
+    if (number := users_frame([frame["path"] for frame in frames])) is None:
         return Location(file, 0, scope)
-    frame = ([f for f in frames if not _OUR_LAYERS.search(f["path"])] or frames)[-1]
-    return Location(re.split(r"[/\\]", frame["path"])[-1], int(frame["line"]), scope, (frame["code"] or "").strip())
+    frame = frames[number]
+    name = re.split(r"[/\\]", frame["path"])[-1]
+    return Location(name, int(frame["line"]), scope, (frame["code"] or "").strip(), frame["path"])

@@ -4,22 +4,28 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
-import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from icosa.frontend.converters import CONVERTERS, Call, UnsupportedError, converts, normal_axis
+from icosa.frontend.tensors import integer_range, ir_dtype, type_name
 from icosa.ir import build
-from icosa.ir.graph import Node, make
-from icosa.ir.types import F32, I32
+from icosa.ir.graph import Node, constant, make
+from icosa.ir.types import F32
 
 
-def _as(x: Node, dtype: str) -> Node:
+def as_type(x: Node, dtype: str) -> Node:
     return x if x.dtype == dtype else make("to_float" if dtype == F32 else "to_int", x)
 
 
-@converts(*"Add Sub Mul Neg Abs Sqrt Exp Log Tanh Sigmoid Softplus Erf Sin Cos Atan Asinh Less Equal".split())  # noqa: SIM905
+@converts(*"Add Sub Mul Neg Abs Sqrt Exp Log Tanh Sigmoid Softplus Erf Sin Cos Atan Asinh Floor Less Equal".split())  # noqa: SIM905
 def _same_name(call: Call) -> Node:
     return make(call.op.lower(), *call.operands)
+
+
+def rounded(x: Node) -> Node:
+    """To the nearest whole number, and halves to the even one."""
+    up = make("floor", x + 0.5)
+    return build.select(make("equal", up - x, 0.5), make("floor", up * 0.5) * 2, up)
 
 
 def _leak(x: Node, slope: Node | float) -> Node:
@@ -33,11 +39,17 @@ def _elu(x: Node, alpha: float) -> Node:
 CONVERTERS.update(
     {
         "And": lambda c: build.minimum(c[0], c[1]),
+        "Ceil": lambda c: -make("floor", -c[0]),
+        "Cosh": lambda c: (make("exp", c[0]) + make("exp", -c[0])) * 0.5,
+        "Expm1": lambda c: make("exp", c[0]) - 1,
+        "Log1p": lambda c: make("log", c[0] + 1),
+        "Round": lambda c: rounded(c[0]),
+        "Sinh": lambda c: (make("exp", c[0]) - make("exp", -c[0])) * 0.5,
         "Elu": lambda c: _elu(c[0], c.get("alpha", 1.0)),
         "Greater": lambda c: c[0] > c[1],
         "GreaterOrEqual": lambda c: 1 - (c[0] < c[1]),
         "HardSigmoid": lambda c: build.clamp(c[0] * c.get("alpha", 0.2) + c.get("beta", 0.5), 0, 1),
-        "Identity": lambda c: c[0],
+        "Identity": lambda c: [c.operands[0]],
         "LeakyRelu": lambda c: _leak(c[0], c.get("alpha", 0.01)),
         "LessOrEqual": lambda c: 1 - (c[0] > c[1]),
         "Max": lambda c: reduce(build.maximum, c.operands),
@@ -48,12 +60,12 @@ CONVERTERS.update(
         "PRelu": lambda c: _leak(c[0], c[1]),
         "Reciprocal": lambda c: 1 / c[0],
         "Relu": lambda c: build.maximum(c[0], 0),
-        "Sign": lambda c: _as((c[0] > 0) - (c[0] < 0), c[0].dtype),
+        "Sign": lambda c: as_type((c[0] > 0) - (c[0] < 0), c[0].dtype),
         "Softsign": lambda c: c[0] / (1 + abs(c[0])),
         "Sum": lambda c: reduce(Node.__add__, c.operands),
         "Where": lambda c: build.select(c[0], c[1], c[2]),
         "Xor": lambda c: abs(c[0] - c[1]),
-        "CastLike": lambda c: _as(c[0], c[1].dtype),
+        "CastLike": lambda c: as_type(c[0], c[1].dtype),
     }
 )
 
@@ -67,7 +79,7 @@ def _div(call: Call) -> Node:
 
 @converts("Pow")
 def _pow(call: Call) -> Node:
-    x, power = call[0], _as(call[1], F32)
+    x, power = call[0], as_type(call[1], F32)
     if power.data is not None and power.size == 1 and len(power.shape) <= len(x.shape) and power.array.item() == 2:
         return x * x
     if x.dtype != F32:
@@ -90,24 +102,22 @@ def _cast(call: Call) -> Node:
     x, to = call[0], call.get("to")
     if to == TensorProto.BOOL:
         return x if x.proven and x.bounds[0] >= 0 and x.bounds[1] <= 1 else 1 - make("equal", x, 0)
-    if to in (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16):
-        return _as(x, F32)
-    dtype = helper.tensor_dtype_to_np_dtype(to)
-    if dtype.kind not in "iu":
-        raise UnsupportedError(f"a cast to {dtype}")
-    x = _as(x, I32)
-    if dtype.itemsize < 4 and not (
-        x.proven and np.iinfo(dtype).min <= x.bounds[0] <= x.bounds[1] <= np.iinfo(dtype).max
-    ):
-        raise UnsupportedError(f"a cast to {dtype} that may wrap around")
-    return x
+    y = as_type(x, ir_dtype(to))
+    if y.dtype == F32:
+        if type_name(to) not in ("float16", "bfloat16", "float32", "float64"):
+            raise UnsupportedError(f"a cast to {type_name(to)}", reads=[] if y.data is not None else [y])
+        return y
+    low, high = integer_range(to)
+    if high < 1 << 30 and not (y.proven and low <= y.bounds[0] and y.bounds[1] <= high):
+        return (y - low & high - low) + low  # it wraps around
+    return y
 
 
 @converts("Dropout")
-def _dropout(call: Call) -> Node:
+def _dropout(call: Call) -> list[Node]:
     if any(call.integers(2) or ()):
         raise UnsupportedError("dropout in training mode")
-    return call[0]
+    return [call[0], build.broadcast(constant(1), call[0].shape)]
 
 
 @converts("BatchNormalization")
@@ -120,13 +130,30 @@ def _batch_norm(call: Call) -> Node:
     return x * scale + (bias - mean * scale)
 
 
-def _mean(x: Node, axes: list[int]) -> Node:
+def mean(x: Node, axes: list[int]) -> Node:
     if x.dtype != F32:
         raise UnsupportedError("an integer mean")
     return build.reduce_sum(x, axes) / math.prod(x.shape[axis] for axis in axes)
 
 
+def normalised(x: Node, axes: list[int], epsilon: float) -> Node:
+    return x / make("sqrt", mean(x * x, axes) + epsilon)
+
+
+@converts("InstanceNormalization")
+def _instance_norm(call: Call) -> Node:
+    x, axes = call[0], list(range(2, len(call[0].shape)))
+    gain, bias = (build.reshape(call[i], -1, *(1 for _ in axes)) for i in (1, 2))
+    return normalised(x - mean(x, axes), axes, call.get("epsilon", 1e-5)) * gain + bias
+
+
+@converts("LpNormalization")
+def _lp_norm(call: Call) -> Node:
+    return call[0] / build.maximum(_REDUCTIONS[f"ReduceL{call.get('p', 2)}"](call[0], [call.axis(-1)]), 1e-30)
+
+
 def _log_sum_exp(x: Node, axes: list[int]) -> Node:
+    x = as_type(x, F32)
     peak = build.reduce_max(x, axes)
     return peak + make("log", build.reduce_sum(make("exp", x - peak), axes))
 
@@ -136,7 +163,7 @@ _REDUCTIONS: dict[str, Callable[[Node, list[int]], Node]] = {
     "ReduceL2": lambda x, axes: make("sqrt", build.reduce_sum(x * x, axes)),
     "ReduceLogSumExp": _log_sum_exp,
     "ReduceMax": build.reduce_max,
-    "ReduceMean": _mean,
+    "ReduceMean": mean,
     "ReduceMin": lambda x, axes: -build.reduce_max(-x, axes),
     "ReduceSum": build.reduce_sum,
     "ReduceSumSquare": lambda x, axes: build.reduce_sum(x * x, axes),
@@ -149,7 +176,12 @@ def _drop_axes(call: Call, x: Node, axes: list[int]) -> Node:
 
 @converts(*_REDUCTIONS)
 def _reduction(call: Call) -> Node:
-    rank = len(call[0].shape)
+    rank, dynamic = len(call[0].shape), call.optional(1)
+    if dynamic and dynamic.data is None:
+        whole = build.broadcast(call[0], (1, *call[0].shape))
+        raise UnsupportedError(
+            "axes that depend on the data", reads=[_REDUCTIONS[call.op](whole, list(range(rank + 1)))]
+        )
     given = call.integers(1, "axes") or ([] if call.get("noop_with_empty_axes") else range(rank))
     axes = sorted(normal_axis(axis, rank) for axis in given)
     return _drop_axes(call, _REDUCTIONS[call.op](call[0], axes), axes)

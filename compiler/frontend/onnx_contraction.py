@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from icosa.frontend.converters import Call, UnsupportedError, converts
+from icosa.frontend.converters import Call, UnsupportedError, converts, normal_axis
 from icosa.frontend.onnx_layout import pad
 from icosa.ir import build
 from icosa.ir.graph import Node, constant, make
@@ -24,6 +25,14 @@ class _Term(NamedTuple):
         order = [self.labels.index(label) for group in groups for label in group]
         sizes = [math.prod(self.node.shape[self.labels.index(label)] for label in group) for group in groups]
         return build.reshape(build.transpose(self.node, *order), *sizes)
+
+    def diagonal(self) -> "_Term":
+        """With one axis for each label, where a label is repeated."""
+        labels = list(dict.fromkeys(self.labels))
+        if len(labels) == len(self.labels):
+            return self
+        index = np.einsum(build.positions(self.node), list(map(labels.index, self.labels)), list(range(len(labels))))
+        return _Term(build.select_elements(self.node, index), labels)
 
     def summed(self, needed: Sequence[Hashable]) -> "_Term":
         """Without the labels that nothing needs, and without unit axes, which only broadcast."""
@@ -56,7 +65,7 @@ def _contract(terms: list[_Term], output: list[Hashable]) -> Node:
     return result.arranged(*([label] if label in result.labels else [] for label in output))
 
 
-def _matmul(a: Node, b: Node) -> Node:
+def matmul(a: Node, b: Node) -> Node:
     left: list[Hashable] = [*range(2 - len(a.shape), 0), "m", "k"][-len(a.shape) :]
     right: list[Hashable] = [*range(2 - len(b.shape), 0), "k", "n"] if len(b.shape) > 1 else ["k"]
     if a.shape[-1] != b.shape[right.index("k")]:
@@ -67,7 +76,7 @@ def _matmul(a: Node, b: Node) -> Node:
 
 @converts("MatMul")
 def _matmul_op(call: Call) -> Node:
-    return _matmul(call[0], call[1])
+    return matmul(call[0], call[1])
 
 
 @converts("Gemm")
@@ -76,9 +85,9 @@ def _gemm(call: Call) -> Node:
         return x if call.get(attribute, 1.0) == 1 else x * float(call.get(attribute))
 
     a, b = (
-        build.transpose(call[i], 1, 0) if call.get(flag) else call[i] for i, flag in enumerate(("transA", "transB"))
+        build.move_axis(call[i], -1, -2) if call.get(flag) else call[i] for i, flag in enumerate(("transA", "transB"))
     )
-    y, bias = scaled(_matmul(a, b), "alpha"), call.optional(2)
+    y, bias = scaled(matmul(a, b), "alpha"), call.optional(2)
     return y + scaled(bias, "beta") if bias else y
 
 
@@ -89,9 +98,10 @@ def _einsum(call: Call) -> Node:
     def labels(letters: str, rank: int) -> list[Hashable]:
         return [x for letter in letters for x in (range(len(letters) - 1 - rank, 0) if letter == "." else letter)]
 
-    terms = [_Term(x, labels(part, len(x.shape))) for x, part in zip(call.operands, inputs.split(","), strict=True)]
-    if any(len(set(term.labels)) < len(term.labels) for term in terms):
-        raise UnsupportedError("a diagonal")
+    terms = [
+        _Term(x, labels(part, len(x.shape))).diagonal()
+        for x, part in zip(call.operands, inputs.split(","), strict=True)
+    ]
     if not arrow:
         output = "." + "".join(sorted(letter for letter in inputs if letter.isalpha() and inputs.count(letter) == 1))
     hidden = max(sum(isinstance(label, int) for label in term.labels) for term in terms)
@@ -101,8 +111,6 @@ def _einsum(call: Call) -> Node:
 def _window_indices(call: Call, x: Node, kernel: Sequence[int]) -> list[Array]:
     """For each spatial axis, the position `[outputs, taps]` that each tap reads. Padding lies outside the axis."""
     count, mode = len(kernel), call.get("auto_pad", "NOTSET")
-    if call.get("ceil_mode") or call.results > 1:
-        raise UnsupportedError("ceil_mode, or the indices of a maximum")
     indices = []
     for axis, (size, taps) in enumerate(zip(x.shape[2:], kernel, strict=True)):
         stride, dilation = (call.get(name, [1] * count)[axis] for name in ("strides", "dilations"))
@@ -112,7 +120,8 @@ def _window_indices(call: Call, x: Node, kernel: Sequence[int]) -> list[Array]:
             total = max(0, (size - 1) // stride * stride + reach - size)
             before = (total + (mode == "SAME_LOWER")) // 2
             after = total - before
-        indices.append(np.arange(-before, size + after - reach + 1, stride)[:, None] + dilation * np.arange(taps))
+        stop = min(size, size + after - reach + stride) if call.get("ceil_mode") else size + after - reach + 1
+        indices.append(np.arange(-before, stop, stride)[:, None] + dilation * np.arange(taps))
     return indices
 
 
@@ -128,9 +137,10 @@ def _windows(x: Node, indices: list[Array], repeat_edges: bool = False) -> Node:
             before = max(0, -int(index.min()))
             x = pad(x, axis, before, max(0, int(index.max()) + 1 - size), constant(0.0))
             shifted.append(index + before)
-    for axis, index in reversed(list(enumerate(shifted, 2))):
-        x = build.take(x, index, axis)
-    return x
+    flat = np.zeros((), np.int64)
+    for size, index in zip(x.shape[2:], shifted, strict=True):
+        flat = flat[..., None, None] * size + index
+    return build.take(build.reshape(x, *x.shape[:2], -1), flat, 2)
 
 
 @converts("Conv")
@@ -150,10 +160,58 @@ def _conv(call: Call) -> Node:
     return y + build.reshape(bias, -1, *(1 for _ in spatial)) if bias else y
 
 
+@converts("ConvTranspose")
+def _conv_transpose(call: Call) -> Node:
+    """A convolution, with the taps reversed, of the input spread out with zeros."""
+    x, weights, groups = call[0], call[1], call.get("group", 1)
+    count = len(x.shape) - 2
+    strides, dilations = (call.get(name, [1] * count) for name in ("strides", "dilations"))
+    pads, extra = call.get("pads", [0] * 2 * count), call.get("output_padding", [0] * count)
+    weights = build.move_axis(build.reshape(weights, groups, -1, *weights.shape[1:]), 1, 2)
+    weights = build.reshape(weights, -1, *weights.shape[2:])
+    for axis, size in enumerate(x.shape[2:]):
+        reach = dilations[axis] * (weights.shape[axis + 2] - 1)
+        places = np.arange(
+            pads[axis] - reach, (size - 1) * strides[axis] + 1 + reach + extra[axis] - pads[axis + count]
+        )
+        index = np.where((places % strides[axis] == 0) & (places >= 0), (places // strides[axis]).clip(max=size), size)
+        x = build.take(pad(x, axis + 2, 0, 1, constant(0.0)), index, axis + 2)
+        weights = build.take(weights, np.arange(weights.shape[axis + 2])[::-1], axis + 2)
+    plain = replace(call, operands=[x, weights, call.optional(2)], attributes={"group": groups, "dilations": dilations})
+    if call.get("output_shape") or call.get("auto_pad", "NOTSET").startswith("SAME"):
+        raise UnsupportedError("automatic padding", reads=[_conv(plain)])
+    return _conv(plain)
+
+
+@converts("DeformConv")
+def _deformable_conv(call: Call) -> Node:
+    """Its offsets move the taps and not the channels, so it is judged as a plain convolution."""
+    raise UnsupportedError(reads=[_conv(replace(call, operands=call.operands[:2]))])
+
+
+@converts("CumSum")
+def _cumulative_sum(call: Call) -> Node:
+    """By doubling: each round adds the partial sums from twice as far back."""
+    x = call[0]
+    if call[1].data is None:
+        raise UnsupportedError("an axis that depends on the data", reads=[x + build.reduce_sum(x, range(len(x.shape)))])
+    axis, zero = normal_axis(call[1].array.item(), len(x.shape)), constant(0, dtype=x.dtype)
+
+    def delayed(y: Node, distance: int) -> Node:
+        return pad(y, axis, *((-distance, distance) if call.get("reverse") else (distance, -distance)), zero)
+
+    x = delayed(x, 1) if call.get("exclusive") else x
+    for bit in range((x.shape[axis] - 1).bit_length()):
+        x = x + delayed(x, 1 << bit)
+    return x
+
+
 @converts("MaxPool", "AveragePool")
 def _pool(call: Call) -> Node:
     x = call[0]
     indices = _window_indices(call, x, call.get("kernel_shape"))
+    if call.get("ceil_mode") and call.get("count_include_pad") and call.op == "AveragePool":
+        raise UnsupportedError("ceil_mode with counted padding", reads=[_windows(x, indices)])
     taps = range(3, 2 + 2 * len(indices), 2)
     if call.op == "MaxPool":
         y = build.reduce_max(_windows(x, indices, repeat_edges=True), taps)

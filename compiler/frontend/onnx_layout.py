@@ -10,6 +10,7 @@ import numpy as np
 from icosa.frontend.converters import CONVERTERS, Call, UnsupportedError, converts, normal_axis
 from icosa.ir import build
 from icosa.ir.graph import Node, constant, make
+from icosa.ir.types import Type
 
 CONVERTERS.update(
     {
@@ -18,7 +19,6 @@ CONVERTERS.update(
         "Expand": lambda c: build.broadcast(c[0], np.broadcast_shapes(c[0].shape, c.integers(1) or ())),
         "Flatten": lambda c: build.reshape(c[0], math.prod(c[0].shape[: c.get("axis", 1)]), -1),
         "Gather": lambda c: build.take(c[0], c[1], c.axis(0)),
-        "SequenceAt": lambda c: c.operands[0][c[1].array.item()],
         "Shape": lambda c: constant(np.array(c[0].shape[c.get("start", 0) : c.get("end")], np.int64)),
         "Size": lambda c: constant(c[0].size),
         "Transpose": lambda c: build.transpose(c[0], *c.get("perm", reversed(range(len(c[0].shape))))),
@@ -32,6 +32,15 @@ def _constant(call: Call) -> Node:
     if kind.startswith(("value_string", "sparse")):
         raise UnsupportedError(f"a constant of kind {kind}")
     return constant(np.array(value, np.int64) if kind == "value_ints" else value)
+
+
+@converts("Range")
+def _range(call: Call) -> Node:
+    if any(x.data is None for x in call.operands):
+        raise UnsupportedError("bounds that depend on the data")
+    start, stop, step = (x.array.item() for x in call.operands)
+    count = Type(call[0].dtype, (max(0, math.ceil((stop - start) / step)),)).size
+    return constant(start + step * np.arange(count), dtype=call[0].dtype)
 
 
 @converts("Reshape")

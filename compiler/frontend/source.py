@@ -1,6 +1,7 @@
 """Opens whatever the user calls a model."""
 
 import importlib
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError
 
-from icosa.frontend.onnx_graph import declared_shape, graph_inputs, import_model
+from icosa.frontend.onnx_graph import Imported, import_model
+from icosa.frontend.tensors import declared_shape, graph_inputs
 from icosa.ir import files
 from icosa.ir.errors import IcosaError, first_line
 from icosa.ir.graph import Program
@@ -18,6 +20,7 @@ from icosa.ir.text import parse_program
 from icosa.ir.types import Shape
 
 IR_SUFFIXES = (".ir", ".txt")
+HUB = "hf:"
 _STAND_IN_SIZE = 16  # of a dynamic axis other than the batch, when the model is only being read
 
 
@@ -27,6 +30,7 @@ class Source:
 
     name: str
     model: onnx.ModelProto | Program
+    folder: Path = Path()  # of any external weights
 
     @property
     def batched(self) -> bool:
@@ -34,15 +38,13 @@ class Source:
         inputs = [] if isinstance(self.model, Program) else graph_inputs(self.model.graph)
         return bool(inputs) and all(declared_shape(value)[:1] == [None] for value in inputs)
 
-    def program(self, known: Mapping[str, Shape] | None = None, batch: int = 1) -> Program:
+    def read(self, known: Mapping[str, Shape] | None = None, batch: int = 1) -> Imported:
         """Float IR for `batch` samples. Other dynamic sizes come from `known` shapes, or with None from a stand-in."""
         if isinstance(self.model, Program):
-            return self.model
+            return Imported(self.model, [])
         shapes = {}
         for value in graph_inputs(self.model.graph):
             dims = declared_shape(value)
-            if not value.type.tensor_type.HasField("shape"):
-                raise IcosaError(f"input {value.name} of {self.name} has no declared shape")
             example = (_STAND_IN_SIZE,) * len(dims) if known is None else known.get(value.name, ())
             if None in dims[1:] and len(example) != len(dims):
                 raise IcosaError(
@@ -50,50 +52,62 @@ class Source:
                     "give .npz data that fixes its size, or export the model with that size fixed"
                 )
             shapes[value.name] = tuple(n or (example[axis] if axis else batch) for axis, n in enumerate(dims))
-        return import_model(self.model, shapes, self.name)
+        return import_model(self.model, shapes, self.name, self.folder)
 
 
-def _torch_export() -> Any:
+def _reader(module: str = "torch_export", extra: str = "torch") -> Any:
     try:
         importlib.import_module("onnxscript")
-        return importlib.import_module("icosa.frontend.torch_export")
+        return importlib.import_module(f"icosa.frontend.{module}")
     except ImportError as error:
-        raise IcosaError(f"reading this model needs {error.name}: install icosa with its torch extra") from None
+        raise IcosaError(f"reading this model needs {error.name}: install icosa with its {extra} extra") from None
 
 
-def _read_onnx(path: Path) -> onnx.ModelProto:
+def _read_onnx(path: Path) -> Source:
     try:
-        model = onnx.load(path, format="protobuf")
-    except (DecodeError, OSError, ValueError, onnx.checker.ValidationError) as error:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except (DecodeError, OSError, ValueError) as error:
         raise IcosaError(f"{path} is not a whole ONNX model: {first_line(error)}") from None
     if not model.graph.output or not model.opset_import:
         raise IcosaError(f"{path} is not a whole ONNX model: it has no output or no opset")
-    return model
+    return Source(path.name, model, path.parent)
+
+
+def _read_folder(folder: Path) -> Source:
+    if found := next((path for path in (folder / "model.onnx", folder / "onnx" / "model.onnx") if path.exists()), None):
+        return _read_onnx(found)
+    if not (folder / "config.json").exists():
+        raise IcosaError(f"{folder} is not a checkpoint folder: it has no config.json and no model.onnx")
+    try:
+        config = json.loads(files.read_text(folder / "config.json"))
+    except (ValueError, RecursionError) as error:
+        raise IcosaError(f"{folder / 'config.json'} is not JSON: {first_line(error)}") from None
+    if isinstance(config, dict) and "model_type" in config:
+        return Source("config.json", _reader("hugging_face", "hf").export_folder(folder))
+    return Source("config.json", _reader().export_checkpoint(folder))
 
 
 def open_source(model: Any, example_inputs: Any = None, factory: str | None = None) -> Source:
     if not isinstance(model, str | os.PathLike):
-        return Source(type(model).__name__, _torch_export().export_module(model, example_inputs))
+        return Source(type(model).__name__, _reader().export_module(model, example_inputs))
     path = Path(model)
-    name, suffix = path.resolve().name, path.suffix.lower()
+    suffix = path.suffix.lower()
     if not path.exists():
+        if path.as_posix().startswith(HUB):
+            return _read_folder(_reader("hugging_face", "hf").download(path.as_posix().removeprefix(HUB)))
         raise IcosaError(f"cannot read {path}: no such file or folder")
     if factory:
-        return Source(name, _torch_export().export_factory(path, factory))
+        return Source(path.resolve().name, _reader().export_factory(path, factory))
     if path.is_dir():
-        if (path / "model.onnx").exists():
-            return Source("model.onnx", _read_onnx(path / "model.onnx"))
-        if missing := [part for part in ("config.json", "model.safetensors") if not (path / part).exists()]:
-            raise IcosaError(f"{path} is not a checkpoint folder: it has no {missing[0]} and no model.onnx")
-        return Source("config.json", _torch_export().export_checkpoint(path))
+        return _read_folder(path)
     if suffix == ".onnx":
-        return Source(name, _read_onnx(path))
+        return _read_onnx(path)
     if suffix == ".pt2":
-        return Source(name, _torch_export().export_saved_program(path))
+        return Source(path.name, _reader().export_saved_program(path))
     if suffix in IR_SUFFIXES:
         text = files.read_text(path)
         try:
-            return Source(name, parse_program(text))
+            return Source(path.name, parse_program(text))
         except IcosaError as error:
             raise IcosaError(f"{path}: {error}") from None
     raise IcosaError(

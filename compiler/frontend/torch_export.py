@@ -21,7 +21,7 @@ from icosa.nn.base import Stateful
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """The exporter logs, warns and prints whole graphs, even when it succeeds."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
@@ -45,7 +45,7 @@ def _evaluating(module: torch.nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _explained(failure: str) -> Iterator[None]:
+def explained(failure: str) -> Iterator[None]:
     """User code and the exporter can raise anything."""
     try:
         yield
@@ -113,11 +113,11 @@ def _trace(module: torch.nn.Module, tensors: tuple[torch.Tensor, ...]) -> torch.
     return torch.export.export(module, tensors)
 
 
-def export_module(module: Any, examples: Any = None) -> onnx.ModelProto:
+def export_module(module: Any, examples: Any = None, dynamic_batch: bool = True) -> onnx.ModelProto:
     """A stack of icosa.nn layers with state is exported as its step function."""
     if not isinstance(module, torch.nn.Module):
         raise IcosaError(f"a model is a path or a torch.nn.Module, not {type(module).__name__}")
-    with _explained("PyTorch could not export the module"), _quiet(), _evaluating(module):
+    with explained("PyTorch could not export the module"), quiet(), _evaluating(module):
         inputs, outputs = _named_examples(module, examples), None
         stack = isinstance(module, nn.Sequential | Stateful)
         if stack and (step := nn.Step(module)).state_sizes:
@@ -125,18 +125,19 @@ def export_module(module: Any, examples: Any = None) -> onnx.ModelProto:
             x = x[:, 0] if x.ndim > 1 + x.is_floating_point() else x  # one position of a sequence
             states = {f"state_{i}": torch.zeros(len(x), size) for i, size in enumerate(step.state_sizes)}
             module, inputs, outputs = step, {name: x, **states}, ["output", *(f"next_{name}" for name in states)]
-        model: onnx.ModelProto = _to_onnx(_trace(module, tuple(inputs.values())), list(inputs), outputs)
+        program = (_trace if dynamic_batch else torch.export.export)(module, tuple(inputs.values()))
+        model: onnx.ModelProto = _to_onnx(program, list(inputs), outputs)
         return model
 
 
 def export_checkpoint(folder: Path) -> onnx.ModelProto:
-    with _explained(f"cannot load the checkpoint {folder}"):
+    with explained(f"cannot load the checkpoint {folder}"):
         module = nn.load(folder)
     return export_module(module)
 
 
 def export_saved_program(path: Path) -> onnx.ModelProto:
-    with _explained(f"cannot load {path}"), _quiet():
+    with explained(f"cannot load {path}"), quiet():
         model: onnx.ModelProto = _to_onnx(torch.export.load(path), None, None)
         return model
 
@@ -148,12 +149,12 @@ def export_factory(weights: Path, factory: str) -> onnx.ModelProto:
         raise IcosaError(f"a factory is written module:function, not {factory!r}")
     sys.path.insert(0, str(Path.cwd()))
     try:
-        with _explained(f"the factory {factory} failed"):
+        with explained(f"the factory {factory} failed"):
             made = getattr(importlib.import_module(module_name), function)()
     finally:
         sys.path.pop(0)
     module, examples = made if isinstance(made, tuple) else (made, None)
-    with _explained(f"cannot load {weights} into the model from {factory}"):
+    with explained(f"cannot load {weights} into the model from {factory}"):
         weights = weights / "model.safetensors" if weights.is_dir() else weights
         if weights.suffix.lower() == ".safetensors":
             safetensors.torch.load_model(module, weights)

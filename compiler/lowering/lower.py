@@ -11,12 +11,12 @@ from icosa.geometry import alphabet
 from icosa.geometry.snap import SnappedMap, snap_map
 from icosa.ir import build, ports
 from icosa.ir.chains import Chain, chain_sources
-from icosa.ir.errors import IcosaError, IRError
-from icosa.ir.graph import CONST, INPUT, Node, Program, ancestors, at, constant, make, placeholder, prove
+from icosa.ir.errors import IcosaError
+from icosa.ir.graph import CONST, INPUT, Node, Program, ancestors, at, constant, make, placeholder
 from icosa.ir.ops import magnitude
 from icosa.ir.types import F32, I32, LIMIT, Type
 from icosa.ir.verify import SERVED
-from icosa.lowering import scaled, tables
+from icosa.lowering import obstacles, scaled, tables
 from icosa.lowering.maps import lower_map
 from icosa.lowering.scaled import Scaled
 from icosa.passes.simplify import simplify
@@ -30,7 +30,6 @@ class Lowered:
     program: Program = field(init=False)
     snapped: dict[Node, SnappedMap] = field(default_factory=dict)  # by float weights
     gaps: list[dict[str, Any]] = field(default_factory=list)
-    failures: list[tuple[Node, str]] = field(default_factory=list)  # ops with no integer form, and why
 
 
 def _needs_table(node: Node) -> bool:
@@ -65,21 +64,8 @@ def _feedback(program: Program) -> set[Node]:
     return found
 
 
-def _index_range(program: Program, node: Node) -> tuple[int, int]:
-    """An integer input that indexes tables must lie inside the smallest of them."""
-    low, high = node.proven or (-LIMIT, LIMIT)
-    pending = [node]
-    for value in pending:
-        for user in program.users[value]:
-            if user.rearranges:
-                pending.append(user)
-            elif user.op in ("take", "take_along") and user.inputs[1] is value:
-                low, high = max(low, 0), min(high, user.inputs[0].shape[user.attributes["axis"]] - 1)
-    return low, high
-
-
 class _Lowering:
-    def __init__(self, program: Program, snap: str | None) -> None:
+    def __init__(self, program: Program, snap: str) -> None:
         self.program, self.snap, self.result = program, snap, Lowered()
         self.floats: dict[Node, Scaled] = {}
         self.integers: dict[Node, Node] = {}
@@ -108,14 +94,7 @@ class _Lowering:
 
     def lower(self, node: Node, chain: Chain | None) -> None:
         with at(node.location):
-            try:
-                self.define(node, self.tabulated(chain) if chain else self.lowered(node))
-            except IRError as error:
-                if node.op != "opaque":
-                    self.result.failures.append((node, str(error)))
-                stand_in = placeholder(f"stand-in {len(self.inputs)}", Type(I32, node.shape), (0, 1))
-                self.inputs.append(stand_in)
-                self.define(node, Scaled(stand_in, constant(0), 0) if node.dtype == F32 else stand_in)
+            self.define(node, self.tabulated(chain) if chain else self.lowered(node))
 
     def lower_chain(self, end: Node) -> None:
         """Lowers the end of a one-input chain when it is first read: as one table if that is needed and fits."""
@@ -130,10 +109,8 @@ class _Lowering:
             self.lower(node, tabulated)
 
     def table(self, chain: Chain) -> tables.Table | None:
-        number = {node: i for i, node in enumerate([chain.source, *chain.nodes])}
-        steps = [(x.op, *map(number.get, x.inputs)) if x.inputs else x.array.item() for x in chain.nodes]
         signed = self.floats[chain.source].m.bounds[0] < 0
-        if (key := (signed, *steps)) not in self.fitted:
+        if (key := (signed, chain.signature)) not in self.fitted:
             self.fitted[key] = tables.fit(chain, signed, lone_op=sum(bool(x.inputs) for x in chain.nodes) == 1)
         return self.fitted[key]
 
@@ -179,8 +156,6 @@ class _Lowering:
         return y
 
     def lowered(self, node: Node) -> Scaled | Node:
-        if not node.size:
-            raise IRError("it has no elements")
         if node.op == INPUT:
             return self.input(node)
         if node.op == CONST:
@@ -189,8 +164,6 @@ class _Lowering:
             return self.map(node)
         if node.op in ("take", "take_along"):
             return self.read(node)
-        if node.op == "opaque":
-            raise IRError("it is opaque")
         if node.inputs[-1].dtype == F32:
             return self.float_op(node, *(self.floats[x] for x in node.inputs if x.dtype == F32))
         return self.integer_op(node, *(self.integers[x] for x in node.inputs))
@@ -199,7 +172,7 @@ class _Lowering:
         if node.name.endswith((ports.EXPONENT, ports.SATURATED)):
             raise IcosaError(f"input {node.name} ends in a suffix that the served program uses: rename it")
         if node.dtype != F32:
-            self.inputs.append(placeholder(node.name, node.type, _index_range(self.program, node)))
+            self.inputs.append(placeholder(node.name, node.type, obstacles.input_range(self.program, node)))
             return self.inputs[-1]
         m = placeholder(node.name, Type(I32, node.shape), (-LIMIT, LIMIT))
         e = placeholder(node.name + ports.EXPONENT, Type(I32, ports.exponent_shape(node.shape)), ports.EXPONENT_RANGE)
@@ -207,19 +180,15 @@ class _Lowering:
         return Scaled(m, e, scaled.UNKNOWN).normalised(ports.row_axes(node.shape), zero_is_smallest=True)
 
     def constant(self, node: Node) -> Scaled | Node:
-        if node.data is None:  # IR text without its weights can be judged, though not compiled
-            node = constant(np.ones(node.shape), node.name, node.dtype)
         if node.dtype != F32:
-            return constant(node.array.clip(-LIMIT, LIMIT), node.name) if node.size == 1 else node
+            return obstacles.integer_constant(node)
         if all(user.op == "quaternion_map" for user in self.program.users[node]) and self.program.users[node]:
             return node
         return Scaled.constant(node.array, node.name)
 
     def map(self, node: Node) -> Scaled:
         x, weights, _ = node.inputs
-        if self.snap is None or weights.data is None:
-            snapped = SnappedMap(np.zeros(weights.shape[:2], np.uint32), np.zeros(weights.shape[0], np.int32))
-        elif weights in self.result.snapped:
+        if weights in self.result.snapped:
             snapped = self.result.snapped[weights]
         else:
             snapped = self.result.snapped[weights] = snap_map(weights.array, self.snap)
@@ -262,6 +231,11 @@ class _Lowering:
                     return scaled.multiply(x[0], Scaled.constant((1 / x[1].values).astype(np.float32)), bits)
             case "div":
                 return scaled.multiply(x[0], self.tabulated(Chain(node.inputs[1], 1 / node.inputs[1])), bits)
+            case "floor":
+                return scaled.floor(x[0])
+            case "to_int":
+                limit = obstacles.TRUNCATION_LIMIT
+                return self.clamped(scaled.truncated(x[0], limit), -limit, limit, node, "a float made whole")
             case "reduce_sum":
                 return scaled.total(x[0], node.attributes["axes"])
             case "reduce_max":
@@ -272,22 +246,13 @@ class _Lowering:
                 return scaled.concat(x, node.attributes["axis"])
         if node.rearranges:
             return x[0].moved(lambda part: make(node.op, part, **node.attributes))
-        variables = {operand for operand in node.inputs if operand.data is None or operand.size > 1}
-        if _needs_table(node) and len(variables) == 1:
-            return self.tabulated(Chain(variables.pop(), node))
-        raise IRError("it is a function of two tensors" if node.op == "pow" else "it rounds a float to an integer")
+        (variable,) = {operand for operand in node.inputs if operand.op != CONST or operand.size > 1}
+        return self.tabulated(Chain(variable, node))
 
     def integer_op(self, node: Node, *x: Node) -> Scaled | Node:
         if node.op == "to_float":
             return Scaled.of_integers(x[0], constant(0), 0 if magnitude(x[0].bounds) <= 1 else scaled.UNKNOWN)
-        op, attributes = node.op, node.attributes
-        if op == "mul":
-            a, b = sorted(x, key=lambda operand: -magnitude(operand.bounds))
-            bits = max(magnitude(b.bounds).bit_length(), 1)
-            prove("shl", (a, constant(bits)), {})
-            op, x, attributes = "product", (a << bits, b), {"shift": bits}
-        prove(op, x, attributes)
-        return make(op, *x, **attributes)
+        return obstacles.integer_op(node.op, x, node.attributes)
 
     def output(self, name: str, node: Node) -> dict[str, Node]:
         if name.endswith((ports.EXPONENT, ports.SATURATED)):
@@ -302,6 +267,6 @@ class _Lowering:
         return {name: x.m, name + ports.EXPONENT: e}
 
 
-def lower(program: Program, snap: str | None) -> Lowered:
-    """With no `snap`, the maps get blank weights: enough to learn what has no integer form."""
+def lower(program: Program, snap: str) -> Lowered:
+    """The program must have no opaque op, no missing weights and none of the `obstacles`."""
     return _Lowering(_prepare(program), snap).run()

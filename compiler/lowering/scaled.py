@@ -204,6 +204,18 @@ def multiply(a: Scaled, b: Scaled, bits: int = PRODUCT_BITS) -> Scaled:
     return Scaled(m >> shift, e, a.slack + b.slack + 2)
 
 
+def floor(x: Scaled) -> Scaled:
+    x = x.ready(_SUM_SLACK)
+    return Scaled(x.m >> build.clamp(-x.e, 0, 31), build.maximum(x.e, 0), UNKNOWN)
+
+
+def truncated(x: Scaled, limit: int) -> Node:
+    """Whole numbers, rounded towards zero. Any beyond `limit` stay beyond it."""
+    x = x.normalised(())
+    size = build.minimum(abs(x.m) >> build.clamp(-x.e, 0, 31), limit + 1)
+    return build.select(x.m < 0, -size, size)
+
+
 def total(x: Scaled, axes: Sequence[int]) -> Scaled:
     bits = (math.prod(x.m.shape[axis] for axis in axes) - 1).bit_length()
     x = x.ready(max(13 - bits, 2)).aligned(axes)

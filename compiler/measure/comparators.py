@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import onnx
 
-from icosa.frontend.onnx_graph import graph_inputs, numpy_type
 from icosa.frontend.source import Source
+from icosa.frontend.tensors import graph_inputs, numpy_type
 from icosa.ir.errors import IcosaError
 from icosa.ir.graph import Program, evaluate
 from icosa.ir.types import F32, Array, Bounds, Shape
@@ -45,11 +46,12 @@ def _numpy_step(program: Program) -> Step:
     return step
 
 
-def _onnx_step(model: onnx.ModelProto, program: Program, batched: bool) -> Step:
+def _onnx_step(model: onnx.ModelProto, folder: Path, program: Program, batched: bool) -> Step:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1  # one thread sums in one order
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder.resolve()))
     version, model.ir_version = model.ir_version, min(model.ir_version, 10)  # newer ones only add tensor types
     try:
         session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
@@ -78,7 +80,7 @@ def run_source(source: Source, program: Program, batched: bool, inputs: Mapping[
     """The trained model's outputs and what computed them: ONNX Runtime, unless it has no kernel for the model."""
     if isinstance(source.model, onnx.ModelProto):
         with suppress(Exception):  # its errors share no base class
-            return _drive(program, _onnx_step(source.model, program, batched), inputs), "ONNX Runtime"
+            return _drive(program, _onnx_step(source.model, source.folder, program, batched), inputs), "ONNX Runtime"
     return run_program(program, inputs), "NumPy"
 
 
@@ -94,7 +96,9 @@ def takes_batches(source: Source, program: Program, shapes: Mapping[str, Shape],
         for x in program.inputs
     }
     try:
-        together = _numpy_step(source.program(shapes, count))({name: x.swapaxes(0, 1) for name, x in feeds.items()})
+        together = _numpy_step(source.read(shapes, count).program)(
+            {name: x.swapaxes(0, 1) for name, x in feeds.items()}
+        )
         alone = _numpy_step(program)(feeds)
     except IcosaError:
         return False  # its shapes only fit a batch of one

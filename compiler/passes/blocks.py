@@ -54,6 +54,9 @@ def hamilton_blocks(matrix: Any, adjacent_inputs: bool = False) -> BlockMatrix |
     if matrix.shape[0] % 4 or matrix.shape[1] % 4 or not matrix.nnz:
         return None
     row = np.diff(matrix.indptr).argmax()
+    sizes = np.add.reduceat(np.abs(matrix.data), matrix.indptr[:-1].clip(max=matrix.nnz - 1), dtype=np.float64)
+    if np.count_nonzero(np.abs(sizes - sizes[row]) <= 8 * _TOLERANCE * sizes[row]) < 4:  # a block's rows weigh the same
+        return None
     column_fours = [np.arange(matrix.shape[1]).reshape(-1, 4)] if adjacent_inputs else _groupings(matrix.T.tocsr())
     for outputs, inputs, order in product(_groupings(matrix), column_fours, _COMPONENT_ORDERS):
         outputs, inputs = outputs[:, order], inputs[:, order]
@@ -67,6 +70,11 @@ def hamilton_blocks(matrix: Any, adjacent_inputs: bool = False) -> BlockMatrix |
 def real_blocks(matrix: Any) -> BlockMatrix:
     """Each block is the conjugate of four adjacent weights, so that the real part of its product is their sum."""
     outputs, inputs = np.arange(matrix.shape[0])[:, None], np.arange(-(-matrix.shape[1] // 4) * 4).reshape(-1, 4)
+    if matrix.nnz == len(outputs) * inputs.size:
+        weights, count = icosians.conjugate(matrix.toarray().reshape(-1, 4)), len(inputs)
+        return BlockMatrix(
+            outputs, inputs, weights, np.arange(len(weights)) % count, np.arange(len(outputs) + 1) * count
+        )
     blocks = _as_blocks(matrix, outputs, inputs)
     return BlockMatrix(outputs, inputs, icosians.conjugate(blocks.data[:, 0]), blocks.indices, blocks.indptr)
 
@@ -74,6 +82,8 @@ def real_blocks(matrix: Any) -> BlockMatrix:
 def padded(values: Array, starts: Array, fill: int = 0) -> Array:
     """Ragged rows, filled to the length of the longest."""
     lengths = np.diff(starts)
+    if lengths.min() == lengths.max() > 0:
+        return values.reshape(len(lengths), -1, *values.shape[1:])
     result = np.full((len(lengths), max(lengths.max(), 1), *values.shape[1:]), fill, values.dtype)
     result[np.arange(result.shape[1]) < lengths[:, None]] = values
     return result

@@ -1,141 +1,80 @@
-"""Finds what each value is as a linear function of an earlier one, whatever ops spell it.
+"""Finds which values are one stage of weights applied to an earlier value, whatever ops spell it.
 
-Index tracking keeps this proportional to the weights: rows and window positions that use the same weights share one
-sparse pattern, and differ only in where they start reading.
+One cheap pass decides where each linear region starts. A region's `Form` is worked out only when it is asked for.
 """
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
 
 import numpy as np
-from scipy import sparse
 
-from icosa.ir.build import positions
 from icosa.ir.errors import IcosaError
 from icosa.ir.graph import Node, Program
 from icosa.ir.types import F32, Array, Shape
+from icosa.passes.forms import Form
+
+_MINUS = np.array(-1, np.float32)
 
 
-def classes(rows: Array) -> tuple[Array, Array]:
-    """Numbers the distinct integer rows in order of appearance. Gives each class's first row and each row's class."""
-    mixed = rows.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    mixed ^= mixed >> np.uint64(29)
-    weights = np.random.default_rng(0).integers(1 << 63, size=rows.shape[1], dtype=np.uint64) * np.uint64(2) + 1
-    _, first, inverse = np.unique(mixed @ weights, return_index=True, return_inverse=True)
-    order = first.argsort()
-    return first[order], order.argsort()[inverse]
-
-
-def shifted_rows(matrix: Any, rows: Array, shifts: Array) -> Any:
-    """The chosen rows of a sparse matrix, each moved right by its shift."""
-    chosen = matrix[rows]
-    columns = chosen.indices + np.repeat(shifts, np.diff(chosen.indptr))
-    return sparse.csr_array((chosen.data, columns, chosen.indptr), shape=chosen.shape)
-
-
-@dataclass(frozen=True)
-class Form:
-    """Element i is the sum over j of `matrix[pattern[i], j] * source.flat[base[i] + j]`."""
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """A value that is linear in `source`. `build` makes its form from those of `parts`."""
 
     source: Node
-    pattern: Array
-    base: Array
-    matrix: Any
+    build: Callable[..., Form]
+    parts: tuple[Linear, ...] = ()
     name: str = ""  # of the weights
     span: int = 1  # how many products the source computes for an element, zero weights included
     has_matmul: bool = False
+    only_signs: bool = True  # it has no weights but 0, 1 and -1
+    shuffled: bool = False  # a gather or a concatenation has moved it
     unflattened: Shape = ()  # the axes that a reshape gave to a source with a single axis of features
     index: Node | None = None  # if set, the matrix holds signed numbers of gathered weights (see Gathered)
 
-    @staticmethod
-    def identity(source: Node) -> "Form":
-        matrix = sparse.csr_array((np.ones(1, np.float32), [0], [0, 1]), shape=(1, max(source.size, 1)))
-        return Form(source, np.zeros(source.shape, np.int64), positions(source), matrix)
+    def then(self, build: Callable[[Form], Form], **changes: object) -> Linear:
+        return replace(self, build=build, parts=(self,), **changes)  # type: ignore[arg-type]
 
-    @property
-    def terms(self) -> int:
-        return int(np.diff(self.matrix.indptr).max())
-
-    def moved(self, move: Any) -> "Form":
-        return replace(self, pattern=move(self.pattern), base=move(self.base))
-
-    def spread(self, shape: Shape) -> "Form":
-        return self.moved(lambda array: np.broadcast_to(array, shape))
-
-    def scaled(self, factors: Array) -> "Form":
-        if factors.size == 1:
-            form = replace(self, matrix=self.matrix * factors.flat[0])
-            return form.spread(np.broadcast_shapes(self.base.shape, factors.shape))
-        pattern, base, values = np.broadcast_arrays(self.pattern, self.base, factors)
-        first, inverse = classes(np.stack([pattern.ravel(), _bits(values).ravel()], 1))
-        matrix = sparse.diags_array(values.ravel()[first]).tocsr() @ self.matrix[pattern.ravel()[first]]
-        return replace(self, pattern=inverse.reshape(base.shape), base=base, matrix=matrix)
-
-    def contracted(self, weights: Array) -> "Form":
-        """`[g, m, k]` values times `[g, k, n]` weights."""
-        (groups, rows, inner), columns = self.base.shape, weights.shape[2]
-        pattern, base = self.pattern.reshape(-1, inner), self.base.reshape(-1, inner)
-        start = base.min(1, keepdims=True)
-        group = classes(_bits(weights).reshape(groups, -1))[1] if groups > 1 else np.zeros(1, np.int64)
-        first, inverse = classes(np.hstack([group.repeat(rows)[:, None], pattern, base - start]))
-        reads = shifted_rows(self.matrix, pattern[first].ravel(), (base - start)[first].ravel())
-        blocks = (weights[first // rows].swapaxes(1, 2), np.arange(len(first)), np.arange(len(first) + 1))
-        shape = (groups, rows, columns)
-        return replace(
-            self,
-            pattern=(inverse[:, None] * columns + np.arange(columns)).reshape(shape),
-            base=np.broadcast_to(start.reshape(groups, rows, 1), shape),
-            matrix=sparse.bsr_array(blocks).tocsr() @ reads,
-            span=self.span * inner,
-        )
-
-    def summed(self, axes: Sequence[int]) -> "Form":
-        shape = [1 if axis in axes else n for axis, n in enumerate(self.base.shape)]
-        rows = self.moved(lambda a: np.moveaxis(a, axes, range(-len(axes), 0)).reshape(1, int(np.prod(shape)), -1))
-        return rows.contracted(np.ones((1, rows.base.shape[2], 1), np.float32)).moved(lambda a: a.reshape(shape))
+    def form(self) -> Form:
+        forms: dict[Linear, Form] = {}
+        pending = [self]
+        while pending:
+            if missing := [part for part in pending[-1].parts if part not in forms]:
+                pending += missing
+            elif (ready := pending.pop()) not in forms:
+                forms[ready] = ready.build(*map(forms.get, ready.parts))
+        return forms[self]
 
 
-def _bits(values: Array) -> Array:
-    return np.ascontiguousarray(values).view(f"i{values.itemsize}")
-
-
-def _joined(forms: Sequence[Form], axis: int) -> Form | None:
-    if len({(form.source, form.index) for form in forms}) > 1:
+def _combined(parts: list[Linear], build: Callable[..., Form], span: int) -> Linear | None:
+    if len({(part.source, part.index) for part in parts}) > 1:
         return None
-    starts = np.cumsum([0] + [form.matrix.shape[0] for form in forms])
+    flags = any(part.has_matmul for part in parts), all(part.only_signs for part in parts)
+    name = next((part.name for part in parts if part.name), "")
     return replace(
-        forms[0],
-        pattern=np.concatenate([form.pattern + start for form, start in zip(forms, starts, strict=False)], axis),
-        base=np.concatenate([form.base for form in forms], axis),
-        matrix=sparse.vstack([form.matrix for form in forms], "csr"),
-        span=max(form.span for form in forms),
-        has_matmul=any(form.has_matmul for form in forms),
+        parts[0], build=build, parts=tuple(parts), name=name, span=span, has_matmul=flags[0], only_signs=flags[1]
     )
 
 
-def _only_signs(values: Array) -> bool:
-    return bool(((values == 0) | (np.abs(values) == 1)).all())
+def _only_signs(node: Node) -> bool:
+    return all(((part == 0) | (np.abs(part) == 1)).all() for part in (node.array.flat[:8], node.array))
 
 
-def _constant_factor(node: Node) -> tuple[Node, Array] | None:
-    """`node` as an operand times a constant."""
-    if node.op == "neg":
-        return node.inputs[0], np.array(-1, np.float32)
-    if node.op in ("mul", "div") and node.inputs[1].data is not None:
-        factor = node.inputs[1].array
-        return (
-            (node.inputs[0], factor if node.op == "mul" else 1 / factor) if node.op == "mul" or factor.all() else None
-        )
-    if node.op == "mul" and node.inputs[0].data is not None:
-        return node.inputs[1], node.inputs[0].array
+def _finite(node: Node) -> Array:
+    if not np.isfinite(node.array).all():
+        raise IcosaError(f"the weights {node.name} are not all finite")
+    return node.array
+
+
+def _beside_constant(node: Node) -> tuple[Node, Node] | None:
+    """The variable operand and the constant one, of a sum, product or quotient by a finite constant."""
+    if node.op in ("add", "sub", "mul", "div"):
+        for x, other in (node.inputs, node.inputs[::-1])[: 2 if node.op in ("add", "mul") else 1]:
+            if other.data is not None and np.isfinite(other.array).all() and (node.op != "div" or other.array.all()):
+                return x, other
     return None
-
-
-def _times(form: Form, weights: Array, weights_on_left: bool) -> Form:
-    if not weights_on_left:
-        return form.contracted(weights)
-    return form.moved(np.matrix_transpose).contracted(weights.mT).moved(np.matrix_transpose)
 
 
 class Gathered:
@@ -148,89 +87,132 @@ class Gathered:
         self.starts: dict[Node, int] = {}
         self.count = 1
 
-    def numbers(self, form: Form) -> tuple[Array, Node] | None:
-        """The signed number of each element of `form`, and the index that chose them."""
-        read = form.source
-        if read.op != "take" or read.inputs[0].data is None or (np.diff(form.matrix.indptr) != 1).any():
-            return None
+    def numbers(self, moved: Linear) -> Array:
+        """The signed number of each element, or zero where it is masked."""
+        read, form = moved.source, moved.form()
         if read not in self.starts:
             self.starts[read], self.count = self.count, self.count + read.size
-        numbers = self.starts[read] + form.base + form.matrix.indices[form.pattern]
-        return numbers * form.matrix.data[form.pattern].astype(np.float64), read.inputs[1]
+        signs = form.matrix.sum(1).astype(np.float64)[form.pattern]
+        shifts = np.append(form.matrix.indices, 0)[form.matrix.indptr[:-1]][form.pattern]
+        return np.asarray((self.starts[read] + form.base + shifts) * signs)
 
 
-class LinearForms:
+class LinearValues:
     """`moved[node]` only moves, negates or masks its source. `weighted[node]` applies one stage of weights to it."""
 
     def __init__(self, program: Program) -> None:
         self.program, self.gathered = program, Gathered()
-        self.moved: dict[Node, Form] = {}
-        self.weighted: dict[Node, Form] = {}
+        self.moved: dict[Node, Linear] = {}
+        self.weighted: dict[Node, Linear] = {}
         for node in program.nodes:
-            if node.dtype == F32 and node.inputs and node.size:
-                if form := self._carry(node, self.moved, unweighted=True):
-                    self.moved[node] = form
-                if form := self._carry(node, self.weighted, unweighted=False) or self._stage(node):
-                    self.weighted[node] = form
+            if node.dtype == F32 and node.inputs and node.size and all(x.size for x in node.inputs):
+                if found := self._move(node):
+                    self.moved[node] = found
+                if found := self._carry(node, self.weighted.get) or self._extend(node) or self._start(node):
+                    self.weighted[node] = found
 
-    def _input(self, node: Node) -> Form:
-        return self.moved.get(node) or Form.identity(node)
+    def _input(self, node: Node) -> Linear:
+        return self.moved.get(node) or Linear(node, lambda: Form.identity(node.shape))
 
-    def _carry(self, node: Node, forms: dict[Node, Form], unweighted: bool) -> Form | None:
-        """Follows a form through an op that adds no weights."""
-        get = self._input if unweighted else forms.get
-        if node.op == "reshape" and len(node.inputs[0].shape) <= 2 and unweighted and node.inputs[0] not in forms:
-            return replace(Form.identity(node.inputs[0]).moved(node.rearrange), unflattened=node.shape)
-        if node.rearranges:
-            return (form := get(node.inputs[0])) and form.moved(node.rearrange)
+    def _carry(self, node: Node, get: Callable[[Node], Linear | None]) -> Linear | None:
+        """Follows a value through an op that adds no weights."""
+        if node.rearranges or node.op == "neg":
+            step = (lambda f: f.scaled(_MINUS)) if node.op == "neg" else (lambda f: f.moved(node.rearrange))
+            return (x := get(node.inputs[0])) and x.then(step)
         if node.op == "concat":
-            parts = [form for x in node.inputs if (form := get(x))]
-            return _joined(parts, node.attributes["axis"]) if len(parts) == len(node.inputs) else None
-        if (factor := _constant_factor(node)) and (form := get(factor[0])):
-            uniform = factor[1].size == 1 and not unweighted and form.index is None and np.isfinite(factor[1]).all()
-            return form.scaled(factor[1]) if uniform or _only_signs(factor[1]) else None
-        if node.op == "matmul" and unweighted:
-            for left in (False, True):
-                weights = node.inputs[not left].data
-                if weights is not None and np.count_nonzero(weights, 1 + left).max() <= 1 and _only_signs(weights):
-                    return replace(_times(self._input(node.inputs[left]), weights, left), span=1)
+            parts = [x for x in map(get, node.inputs) if x]
+            if len(parts) == len(node.inputs):
+                return _combined(parts, lambda *f: Form.joined(f, node.attributes["axis"]), max(x.span for x in parts))
+        if node.op == "mul" and (pair := _beside_constant(node)) and (x := get(pair[0])) and _only_signs(pair[1]):
+            return x.then(lambda f: f.scaled(pair[1].array))
+        if node.op == "select" and node.inputs[0].data is not None:
+            chosen = node.inputs[0].array != 0
+            sides = [
+                (x, keep)
+                for x, keep in zip(node.inputs[1:], (chosen, ~chosen), strict=True)
+                if x.data is None or x.array.any()
+            ]
+            parts = [
+                x.then(lambda f, keep=keep: f.scaled(np.float32(keep))) for side, keep in sides if (x := get(side))
+            ]  # type: ignore[misc]
+            if parts and len(parts) == len(sides):
+                return _combined(
+                    parts,
+                    lambda a, b=None: a.plus(b, node.shape) if b else a.spread(node.shape),
+                    max(x.span for x in parts),
+                )
         return None
 
-    def _stage(self, node: Node) -> Form | None:
-        """Starts a stage of weights, or sums parts of one."""
-        if node.op in ("add", "sub") and all(x in self.weighted for x in node.inputs):
-            a, b = (self.weighted[x].spread(node.shape).moved(lambda array: array[None]) for x in node.inputs)
-            both = _joined([a, b.scaled(np.array(-1, np.float32)) if node.op == "sub" else b], 0)
-            return both and replace(both.summed([0]).moved(lambda array: array[0]), span=a.span + b.span)
-        if node.op == "reduce_sum" and (form := self.weighted.get(node.inputs[0])):
+    def _move(self, node: Node) -> Linear | None:
+        first = node.inputs[0]
+        if node.op == "reshape" and len(first.shape) <= 2 and first not in self.moved:
+            return self._input(first).then(lambda f: f.moved(node.rearrange), unflattened=node.shape)
+        for left in (False, True) if node.op == "matmul" else ():
+            weights = node.inputs[not left]
+            if (
+                weights.data is not None
+                and _only_signs(weights)
+                and np.count_nonzero(weights.array, 1 + left).max() <= 1
+            ):
+                return self._input(node.inputs[left]).then(partial(Form.times, weights=weights.array, on_left=left))
+        gathers = node.op in ("take", "take_along", "concat")
+        if node.op == "take" and node.rearranges and node.size > first.size and self._input(first).shuffled:
+            # Windows over a shuffled tensor, such as one padded by reflection, repeat only if it is their source.
+            source = first.inputs[0] if first.op == "reshape" else first
+            return Linear(source, lambda: Form.identity(first.shape).moved(node.rearrange), shuffled=True)
+        found = self._carry(node, self._input)
+        return replace(found, shuffled=True) if found and gathers else found
+
+    def _extend(self, node: Node) -> Linear | None:
+        """Scales, shifts or sums a stage that has started."""
+        if (pair := _beside_constant(node)) and (x := self.weighted.get(pair[0])) and x.index is None:
+            values = 1 / pair[1].array if node.op == "div" else -pair[1].array if node.op == "sub" else pair[1].array
+            if node.op in ("add", "sub"):
+                return x.then(lambda f: f.spread(node.shape).shifted(values))
+            return x.then(lambda f: f.scaled(values), only_signs=False) if values.size == 1 else None
+        if node.op in ("add", "sub"):
+            parts = [self.weighted.get(x) for x in node.inputs]
+            # Plain terms join a sum of plain terms. Beside weights they are a skip connection, which does not count.
+            if all(x is None or (x.only_signs and not x.has_matmul) for x in parts):
+                parts = [x or self.moved.get(operand) for x, operand in zip(parts, node.inputs, strict=True)]
+            if parts[0] and parts[1]:
+                second = parts[1].then(lambda f: f.scaled(_MINUS)) if node.op == "sub" else parts[1]
+                return _combined([parts[0], second], lambda a, b: a.plus(b, node.shape), parts[0].span + second.span)
+        if node.op == "reduce_sum":
+            terms, count = node.inputs[0], node.inputs[0].size // node.size
+            x = self.weighted.get(terms) or self._input(terms)
             # A sum over a finished map, as in a norm or a pool, is an equal-weight sum and no part of the map.
-            unfinished = form.terms <= 4 or node.inputs[0].size <= 4 * node.size
-            products = node.inputs[0].size > form.source.size or self._private(node.inputs[0])
-            return form.summed(node.attributes["axes"]) if unfinished and products else None
-        if node.op == "div" and (factor := _constant_factor(node)) and np.isfinite(factor[1]).all():
-            return replace(self._input(factor[0]).scaled(factor[1]), name=node.inputs[1].name)
-        return self._product(node) if node.op in ("mul", "matmul") else None
+            products = terms.size > x.source.size or (terms in self.weighted and self._private(terms))
+            if products and (x.span <= 4 or count <= 4):
+                return x.then(lambda f: f.summed(node.attributes["axes"]), span=x.span * count)
+        return None
 
     def _private(self, node: Node) -> bool:
         while len(self.program.users[node]) == 1 and node.rearranges:
             node = node.inputs[0]
         return len(self.program.users[node]) == 1
 
-    def _product(self, node: Node) -> Form | None:
-        # Weights are a constant, or else gathered ones: the larger operand, if both are gathered.
-        for left in sorted(
-            (False, True), key=lambda left: (node.inputs[not left].data is None, node.inputs[left].size)
-        ):
-            x, weights, index = node.inputs[left], node.inputs[not left], None
-            if weights.data is not None:
-                values, name = weights.array, weights.name
-            elif weights is not x and (numbered := self.gathered.numbers(read := self._input(weights))):
-                (values, index), name = numbered, read.source.inputs[0].name
-            else:
-                continue
-            if np.isfinite(values).all():
-                form = replace(self._input(x), name=name, index=index, has_matmul=node.op == "matmul")
-                return form.scaled(values) if node.op == "mul" else _times(form, values, left)
-            if node.op == "matmul":
-                raise IcosaError(f"the weights {name} are not all finite")
+    def _start(self, node: Node) -> Linear | None:
+        """A product with weights: a constant, or else gathered ones (the larger operand, if both are gathered)."""
+        if node.op in ("mul", "div") and (pair := _beside_constant(node)):
+            x, weights = pair
+            values = 1 / weights.array if node.op == "div" else weights.array
+            return self._input(x).then(lambda f: f.scaled(values), name=weights.name, only_signs=_only_signs(weights))
+        sides = (False, True) if node.op in ("mul", "matmul") else ()
+        for left in sorted(sides, key=lambda left: (node.inputs[not left].data is None, node.inputs[left].size)):
+            x, weights, read = self._input(node.inputs[left]), node.inputs[not left], self._input(node.inputs[not left])
+            gathered = (
+                read.source.op == "take" and read.source.inputs[0].data is not None and read.source is not x.source
+            )
+            if gathered or (weights.data is not None and node.op == "matmul"):
+
+                def product(form: Form, weights: Node = weights, read: Linear = read, left: bool = left) -> Form:
+                    values = _finite(weights) if weights.data is not None else self.gathered.numbers(read)
+                    return form.scaled(values) if node.op == "mul" else form.times(values, left)
+
+                name, index = (read.source.inputs[0].name, read.source.inputs[1]) if gathered else (weights.name, None)
+                span = node.inputs[0].shape[2] if node.op == "matmul" else 1
+                return x.then(
+                    product, name=name, index=index, span=span, has_matmul=node.op == "matmul", only_signs=False
+                )
         return None

@@ -8,73 +8,27 @@ A real stage with few terms, one channel or equal weights keeps its exact weight
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from icosa.ir import build
-from icosa.ir.graph import INPUT, Node, Program, ancestors, constant, evaluate, make
+from icosa.ir.graph import CONST, INPUT, Node, Program, ancestors, constant, evaluate, make
 from icosa.ir.types import Array, Shape, Share
 from icosa.passes.blocks import BlockMatrix, hamilton_blocks, padded, real_blocks
-from icosa.passes.linear import Form, Gathered, LinearForms, classes, shifted_rows
+from icosa.passes.forms import classes
+from icosa.passes.linear import Gathered, LinearValues
+from icosa.passes.stage import Stage
 
 EXACT_TERMS = 8  # a real stage with no more terms than this is not snapped
-_STAGE_ENDS = ("matmul", "reduce_sum", "add", "sub", "concat")
+_MASK_OPS = 64  # the most that may build a mask from its scores
+_SUMS = ("reduce_sum", "add", "sub", "concat")
 
 
 class _Rewrite(NamedTuple):
     reads: list[Node]
     apply: Callable[..., Node]  # given the new nodes for `reads`
-
-
-@dataclass(frozen=True)
-class _Stage:
-    """A form as one matrix, applied to every row of its source."""
-
-    form: Form
-    matrix: Any  # [outputs, inputs]
-    reads: Array  # [rows, inputs]: flat positions in the source
-    row: Array  # for each element of the result, its row
-    output: Array  # and its output
-
-    @staticmethod
-    def of(form: Form) -> "_Stage":
-        pattern, base = form.pattern.ravel(), form.base.ravel()
-        first, output = classes(pattern[:, None])
-        start = np.full(len(first), base.max())
-        np.minimum.at(start, output, base)
-        rows, row = np.unique(base - start[output], return_inverse=True)
-        if form.index or len(rows) * len(first) != len(classes(np.stack([pattern, base], 1))[0]):
-            first, output = classes(np.stack([pattern, base], 1))  # no grid of rows: treat it all as one
-            start, rows, row = base[first], np.zeros(1, np.int64), np.zeros_like(output)
-        matrix = shifted_rows(form.matrix, pattern[first], start)
-        matrix.eliminate_zeros()
-        used = np.bincount(matrix.indices, minlength=1) > 0
-        used[0] |= not matrix.nnz
-        compact = (matrix.data, (used.cumsum() - 1)[matrix.indices], matrix.indptr)
-        matrix = sparse.csr_array(compact, shape=(len(first), used.sum()))
-        shape = form.base.shape
-        return _Stage(form, matrix, rows[:, None] + np.flatnonzero(used), row.reshape(shape), output.reshape(shape))
-
-    def channels(self, matrix: Any) -> Share:
-        """The most channels that an output reads. Axes along which rows differ (batch, time, space) are ignored."""
-        for shape in filter(None, (self.form.source.shape, self.form.unflattened)):
-            across_rows, in_row = (np.unravel_index(part, shape) for part in (self.reads[:, 0], self.reads[0]))
-            if axes := [axis for axis in range(len(shape)) if np.ptp(in_row[axis]) and not np.ptp(across_rows[axis])]:
-                break
-        else:
-            return Share(1, 1)
-        sizes = [shape[axis] for axis in axes]
-        channel = np.ravel_multi_index([in_row[axis] for axis in axes], sizes)
-        reads = sparse.csr_array((np.ones(matrix.nnz, bool), channel[matrix.indices], matrix.indptr.copy()))
-        reads.sum_duplicates()
-        return Share(int(np.diff(reads.indptr).max()), math.prod(sizes))
-
-    def result(self, y: Node, outputs: Array) -> Node:
-        """Puts the map's rows, whose columns are the matrix rows `outputs`, in the shape that the source had."""
-        return build.select_elements(y, self.row * outputs.size + outputs.ravel().argsort()[self.output])
 
 
 def _read(source: Node, positions: Array) -> Node:
@@ -86,7 +40,7 @@ def _read(source: Node, positions: Array) -> Node:
 
 def _block_positions(reads: Array, blocks: BlockMatrix) -> Array:
     """`[rows, blocks, 4]` positions in the source."""
-    return np.pad(reads, ((0, 0), (0, blocks.inputs.size - reads.shape[1])), constant_values=-1)[:, blocks.inputs]
+    return np.hstack([reads, np.full((len(reads), blocks.inputs.size - reads.shape[1]), -1)])[:, blocks.inputs]
 
 
 def _all_choices(blocks: BlockMatrix) -> Array:
@@ -95,8 +49,8 @@ def _all_choices(blocks: BlockMatrix) -> Array:
     return weights
 
 
-def _map(x: Node, weights: Node, route: Node, blocks: BlockMatrix, channels: Share, terms: int, masked: bool) -> Node:
-    components = blocks.outputs.shape[1]
+def _map(x: Node, weights: Node, route: Node, outputs: Array, channels: Share, terms: int, masked: bool) -> Node:
+    components = outputs.shape[1]
     in_blocks = components == 4 and channels.part % 4 == channels.whole % 4 == 0 and channels.part > 4
     return make(
         "quaternion_map",
@@ -111,23 +65,25 @@ def _map(x: Node, weights: Node, route: Node, blocks: BlockMatrix, channels: Sha
     )
 
 
-def _exact(stage: _Stage) -> _Rewrite:
-    columns, weights = (padded(part, stage.matrix.indptr).T for part in (stage.matrix.indices, stage.matrix.data))
+def _exact(stage: Stage, matrix: Any) -> _Rewrite:
+    columns, weights = (padded(part, matrix.indptr).T for part in (matrix.indices, matrix.data))
 
     def apply(source: Node) -> Node:
-        products = _read(source, stage.reads[:, columns]) * constant(weights, stage.form.name)
+        products = _read(source, stage.reads[:, columns]) * constant(weights, stage.linear.name)
         return stage.result(build.reduce_sum(products, [1]), np.arange(columns.shape[1]))
 
-    return _Rewrite([stage.form.source], apply)
+    return _Rewrite([stage.linear.source], apply)
 
 
 def _top_k_kept(mask: Node, shape: Shape, positions: Array) -> Node | None:
     """The top-k whose blocks `mask` keeps, found by running the mask on trial scores, however it was built."""
-    top = next((node for node in reversed(ancestors([mask])) if node.op == "top_k"), None)
+    top = next((node for node in reversed(ancestors([mask], limit=_MASK_OPS)) if node.op == "top_k"), None)
     if top is None or (score := top.inputs[0]).size != positions.size // 4 or score.shape[-1] != positions.shape[1]:
         return None
-    nodes = ancestors([mask], stop=[score])
-    if any(node.op == "opaque" or (node.data is None and not node.inputs) for node in nodes if node is not score):
+    nodes = ancestors([mask], stop=[score], limit=_MASK_OPS)
+    if len(nodes) >= _MASK_OPS or any(
+        node.op == "opaque" or (node.data is None and not node.inputs) for node in nodes if node is not score
+    ):
         return None
     values = evaluate(nodes, {score: np.random.default_rng(0).random((4, *score.shape))})
     kept = np.zeros((4, *positions.shape[:2]))
@@ -136,9 +92,9 @@ def _top_k_kept(mask: Node, shape: Shape, positions: Array) -> Node | None:
     return top if np.array_equal(found, np.broadcast_to(kept[..., None], (4, *positions.shape))) else None
 
 
-def _top_k_mask(stage: _Stage, blocks: BlockMatrix) -> _Rewrite | None:
+def _top_k_mask(stage: Stage, blocks: BlockMatrix) -> _Rewrite | None:
     """A full map of `x * mask`, where the mask keeps the top k blocks of some score."""
-    source, positions = stage.form.source, _block_positions(stage.reads, blocks)
+    source, positions = stage.linear.source, _block_positions(stage.reads, blocks)
     if source.op == "select" and source.inputs[2].data is not None and not source.inputs[2].array.any():
         candidates = [source.inputs[:2]]
     else:
@@ -153,43 +109,52 @@ def _top_k_mask(stage: _Stage, blocks: BlockMatrix) -> _Rewrite | None:
         route = build.reshape(top, -1, k)
         index = build.broadcast(build.reshape(route, -1, k, 1), (*route.shape, 4))
         chosen = make("take_along", _read(build.broadcast(x, source.shape), positions), index, axis=1)
-        weights = constant(_all_choices(blocks), stage.form.name)
-        y = _map(chosen, weights, route, blocks, Share(4 * k, blocks.inputs.size), 4 * k, masked=True)
+        weights = constant(_all_choices(blocks), stage.linear.name)
+        y = _map(chosen, weights, route, blocks.outputs, Share(4 * k, blocks.inputs.size), 4 * k, masked=True)
         return stage.result(y, blocks.outputs)
 
     return _Rewrite([x, top], apply)
 
 
-def _static(stage: _Stage) -> _Rewrite | None:
-    form, support = stage.form, stage.matrix
-    terms = int(np.diff(support.indptr).max())
-    blocks = hamilton_blocks(support) if form.span >= 4 else None
+def _static(stage: Stage, matrix: Any, exact_terms: int) -> _Rewrite | None:
+    linear, starts, columns = stage.linear, matrix.indptr, matrix.indices
+    plain_sum = linear.only_signs and not linear.has_matmul and np.diff(starts).max() <= exact_terms
+    blocks = hamilton_blocks(matrix) if linear.span >= 4 and not plain_sum else None
     if blocks:  # a block counts whole, even where a component is zero
-        whole = (np.ones(4 * len(blocks.columns), bool), blocks.inputs[blocks.columns].ravel(), 4 * blocks.starts)
-        support, terms = sparse.csr_array(whole), 4 * int(np.diff(blocks.starts).max())
-    channels = stage.channels(support)
-    if not blocks and (terms <= EXACT_TERMS or channels.part == 1 or not np.ptp(support.data)):
-        return _exact(stage) if form.has_matmul else None
-    found = blocks or real_blocks(stage.matrix)
+        starts, columns = 4 * blocks.starts, blocks.inputs[blocks.columns].ravel()
+    terms = int(np.diff(starts).max())
+    channels = stage.channels(starts, columns) if blocks or terms > exact_terms else Share(1, 1)
+    if not blocks and (channels.part <= 1 or not np.ptp(matrix.data)):
+        return _exact(stage, matrix) if linear.has_matmul else None
+    found = blocks or real_blocks(matrix)
     if rewrite := _top_k_mask(stage, found):
         return rewrite
-    masked = terms < form.span > max(EXACT_TERMS, stage.reads.shape[1] // 2, channels.whole // 2)
+    masked = terms < linear.span > max(EXACT_TERMS, stage.reads.shape[1] // 2, channels.whole // 2)
     route = padded(found.columns, found.starts)
     group = classes(route)[1]
     order = group.argsort(kind="stable")
-    weights = constant(padded(found.weights, found.starts)[order], form.name)
-    routes = constant(route[order][:: np.gcd.reduce(np.bincount(group))], f"{form.name}.route")
+    weights = constant(padded(found.weights, found.starts)[order], linear.name)
+    routes = constant(route[order][:: np.gcd.reduce(np.bincount(group))], f"{linear.name}.route")
+
+    positions, outputs = _block_positions(stage.reads, found), found.outputs[order]
 
     def apply(source: Node) -> Node:
-        y = _map(_read(source, _block_positions(stage.reads, found)), weights, routes, found, channels, terms, masked)
-        return stage.result(y, found.outputs[order])
+        return stage.result(_map(_read(source, positions), weights, routes, outputs, channels, terms, masked), outputs)
 
-    return _Rewrite([form.source], apply)
+    return _Rewrite([linear.source], apply)
 
 
-def _dynamic(stage: _Stage, index: Node, gathered: Gathered) -> _Rewrite | None:
+def _is_chosen(node: Node, choices: int) -> bool:
+    """Whether `node` was itself picked at run time from that many parts of an activation, and at most scaled since."""
+    while node.rearranges or node.op == "mul":
+        node = max(node.inputs[: 1 + (node.op == "mul")], key=lambda x: x.size)
+    picks = node.op in ("take", "take_along") and node.inputs[0].op != CONST
+    return picks and node.inputs[0].shape[node.attributes["axis"]] % choices == 0
+
+
+def _dynamic(stage: Stage, matrix: Any, index: Node, gathered: Gathered) -> _Rewrite | None:
     """A product with gathered weights is a routed map if every slot of the index is used in the same way."""
-    entries = stage.matrix.tocoo()
+    entries = matrix.tocoo()
     numbers = np.abs(entries.data).astype(np.int64)
     reads = [read for read in gathered.starts if read.inputs[1] is index]
     tables = [np.moveaxis(read.inputs[0].array, read.attributes["axis"], 0) for read in reads]
@@ -208,13 +173,7 @@ def _dynamic(stage: _Stage, index: Node, gathered: Gathered) -> _Rewrite | None:
     order = np.lexsort((entries.col, slot, entries.row))
     outputs, terms = entries.shape[0], entries.nnz // entries.shape[0]
     k = len(np.unique(slot[entries.row == 0]))
-    if (
-        not k
-        or terms % k
-        or index.size % k
-        or outputs % (index.size // k)
-        or (np.diff(stage.matrix.indptr) != terms).any()
-    ):
+    if not k or terms % k or index.size % k or outputs % (index.size // k) or (np.diff(matrix.indptr) != terms).any():
         return None
     rows, depth = index.size // k, terms // k
     by_row = slot[order][::terms].argsort(kind="stable")
@@ -229,33 +188,38 @@ def _dynamic(stage: _Stage, index: Node, gathered: Gathered) -> _Rewrite | None:
     table = np.hstack([table.reshape(choices, -1) for table in tables])
     spare = ((0, 0), (0, 0), (0, -depth % 4))
     real = np.pad((table[:, np.abs(signed[0, :, 0]) - 1] * np.sign(signed[0, :, 0])).swapaxes(0, 1), spare)
-    matrix = sparse.csr_array(real.reshape(len(real), -1).astype(np.float32))
-    blocks = hamilton_blocks(matrix, adjacent_inputs=True) or (real_blocks(matrix) if terms > EXACT_TERMS else None)
+    every = sparse.csr_array(real.reshape(len(real), -1).astype(np.float32))
+    blocks = hamilton_blocks(every, adjacent_inputs=True) or (real_blocks(every) if terms > EXACT_TERMS else None)
     if blocks is None:
         return None
     positions = np.pad(stage.reads[0][column[:, 0]], spare, constant_values=-1).reshape(rows, -1, 4)
-    channels = Share(terms, choices * depth)
+    source = stage.linear.source
+    channels = Share(terms, choices * depth if _is_chosen(source, choices) else max(terms, source.shape[-1]))
 
     def apply(source: Node, index: Node) -> Node:
         if depth > 4:
             index = build.take(constant(np.arange(len(blocks.inputs)).reshape(choices, -1)), index)
-        x, weights = _read(source, positions[..., blocks.inputs[0]]), constant(_all_choices(blocks), stage.form.name)
-        y = _map(x, weights, build.reshape(index, rows, -1), blocks, channels, terms, masked=False)
+        x, weights = _read(source, positions[..., blocks.inputs[0]]), constant(_all_choices(blocks), stage.linear.name)
+        y = _map(x, weights, build.reshape(index, rows, -1), blocks.outputs, channels, terms, masked=False)
         return stage.result(y, by_row.reshape(rows, -1)[:, blocks.outputs])
 
-    return _Rewrite([stage.form.source, index], apply)
+    return _Rewrite([stage.linear.source, index], apply)
 
 
-def recognise(program: Program) -> Program:
-    forms = LinearForms(program)
+def recognise(program: Program, exact_terms: int = EXACT_TERMS) -> Program:
+    values = LinearValues(program)
     rewrites: dict[Node, _Rewrite] = {}
     needed = set(program.outputs.values())
     for node in reversed(program.nodes):
         if node in needed and node.op != INPUT:
-            form, rewrite = forms.weighted.get(node), None
-            if form and node.op in _STAGE_ENDS:
-                stage = _Stage.of(form)
-                rewrite = _dynamic(stage, form.index, forms.gathered) if form.index else _static(stage)
+            linear, rewrite = values.weighted.get(node), None
+            sums = node.op in _SUMS and all(x.data is None for x in node.inputs)
+            if linear and (node.op == "matmul" or sums) and (linear.has_matmul or linear.span > min(3, exact_terms)):
+                stage, matrix = Stage.of(linear)
+                index = linear.index
+                rewrite = (
+                    _dynamic(stage, matrix, index, values.gathered) if index else _static(stage, matrix, exact_terms)
+                )
             if rewrite:
                 rewrites[node] = rewrite
             needed.update(rewrite.reads if rewrite else node.inputs)

@@ -7,6 +7,9 @@ import numpy as np
 
 from icosa.ir import build
 from icosa.ir.graph import Node, Program, fold, make
+from icosa.ir.verify import SERVED
+
+_MERGED_WEIGHTS = 4096  # larger ones are not compared, so that they need not be read
 
 
 def _plain(node: Node) -> Node:
@@ -15,6 +18,8 @@ def _plain(node: Node) -> Node:
         with suppress(IndexError):  # the verifier of the served program reports a bad index
             if np.array_equal(node.rearrange(build.positions(x)), build.positions(node)):
                 return build.reshape(x, *node.shape)
+    if node.op == "reduce_sum" and node.size == node.inputs[0].size:
+        return node.inputs[0]
     if node.op == "mul":
         for x, factor in (node.inputs, node.inputs[::-1]):
             if x.type == node.type and factor.data is not None and (factor.array == 1).all():
@@ -28,7 +33,7 @@ def simplify(program: Program, stage: str) -> Program:
     def merged(node: Node, operands: list[Node], _: Mapping[Node, Node]) -> Node:
         if node.inputs:
             node = _plain(fold(make(node.op, *operands, **node.attributes)))
-        if node.data is not None:
+        if node.data is not None and (node.size <= _MERGED_WEIGHTS or stage == SERVED):
             twin = known.setdefault((node.type, hash(node.array.tobytes())), node)
             return twin if twin is node or twin.array.tobytes() == node.array.tobytes() else node
         if not node.inputs or node.op == "opaque":

@@ -1,8 +1,4 @@
-"""The verbs that take a float model.
-
-A model is an `.onnx`, `.pt2` or IR text file, a checkpoint folder, weights with a `factory`, or a `torch.nn.Module`
-with `example_inputs`.
-"""
+"""The verbs that compile a float model, or measure it against its artifact."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -17,43 +13,19 @@ from icosa.ir.artifact import Artifact, is_artifact
 from icosa.ir.errors import IcosaError
 from icosa.ir.graph import Program
 from icosa.ir.ports import Interface, Port
-from icosa.ir.text import print_program
-from icosa.ir.verify import SERVED
+from icosa.linting import MODEL_RULES, listed
 from icosa.measure import comparators, gap
 from icosa.measure.rows import Data, Rows
 from icosa.pipeline import Pipeline
 from icosa.reports import CompileReport, LintReport, ParityReport, RuleError
 from icosa.rules import sheet as sheets
+from icosa.rules.catalogue import RULES
 from icosa.rules.findings import Finding
-from icosa.rules.policy import Policy, refuses, status
+from icosa.rules.policy import refuses, status
+from icosa.rules.policy_file import load_policy
 from icosa.session import Session, describe
 
 DataLike = files.PathLike | Mapping[str, Any]
-
-
-def _listed(value: str | Iterable[str], separator: str | None = None) -> list[str]:
-    return list(value) if not isinstance(value, str) else value.split(separator) if separator else [value]
-
-
-def lint(
-    model: Any,
-    example_inputs: Any = None,
-    *,
-    policy: str = "lawful",
-    select: str | Iterable[str] = (),
-    sheet: files.PathLike | None = None,
-    strict: bool = False,
-    factory: str | None = None,
-) -> LintReport:
-    """Every finding of `policy`, in one run. D37 is judged only if there is a sheet."""
-    rules = Policy.named(policy, strict, select=_listed(select, ","))
-    registered = sheets.Sheet.load(sheet) if sheet else None
-    pipeline = Pipeline(open_source(model, example_inputs, factory))
-    findings = list(pipeline.findings())
-    program = pipeline.imported if pipeline.imported.stage == SERVED else pipeline.recognised
-    if registered:
-        findings += registered.findings(sheets.weights_hash(program), None)
-    return LintReport(rules.name, rules.judge(findings), usage.weight_counts(program))
 
 
 def _run_float(pipeline: Pipeline, served: Program, rows: Rows | None) -> tuple[comparators.Arrays, str]:
@@ -84,7 +56,7 @@ def compile(
     *,
     data: DataLike | None = None,
     sheet: files.PathLike | None = None,
-    policy: str = "lawful",
+    policy: files.PathLike = "lawful",
     strict: bool = False,
     waive: str | Iterable[str] = (),
     snap: str = "nearest",
@@ -95,7 +67,7 @@ def compile(
 
     The export gap is measured on `data`, or else on the file that the sheet names.
     """
-    rules = Policy.named(policy, strict, _listed(waive))
+    rules = load_policy(policy, strict, listed(waive))
     _check_output(output)
     registered = sheets.Sheet.load(sheet) if sheet else None
     data = registered.evaluation if data is None and registered else data
@@ -104,7 +76,8 @@ def compile(
     progress("importing the model")
     pipeline = Pipeline(open_source(model, example_inputs, factory), held_out.shapes if held_out else {})
     progress("checking the rules")
-    findings = list(pipeline.findings())
+    pipeline.require_weights()
+    findings = list(pipeline.findings(rules))
     model_hash, weights = sheets.weights_hash(pipeline.recognised), usage.weight_counts(pipeline.recognised)
     if not registered:
         findings.append(Finding("no-sheet", "no sheet registers this experiment"))
@@ -114,7 +87,7 @@ def compile(
             [] if held_out else [Finding("sheet-incomplete", "there is no data, so the export gap is not measured")]
         )
     if refuses(rules.judge(findings)):
-        raise RuleError(LintReport(rules.name, rules.judge(findings), weights))
+        raise RuleError(LintReport(rules.name, rules.judge(findings, MODEL_RULES), pipeline.judged))
 
     progress("snapping and lowering")
     lowered = pipeline.lowered(snap)
@@ -125,14 +98,13 @@ def compile(
     progress("measuring the export gap")
     served = session.advance(rows.inputs, rows.steps, rows.streams) if rows else {}
     trained, comparator = _run_float(pipeline, lowered.program, rows)
-    measured = None
+    measured, bar = None, registered.bar if registered else rules.bar
     if rows:
-        bar = registered.bar if registered else sheets.DEFAULT_BAR
         measured = gap.compare(interface, rows, trained, served)
         findings += gap.over_the_bar(measured, bar)
-        measured |= {"bar": bar, "comparator": comparator, "saturated": session.saturated}
+        measured |= {"comparator": comparator, "saturated": session.saturated}
 
-    judged = rules.judge(findings)
+    judged = rules.judge(findings, RULES)
     maps = [node for node in lowered.program.nodes if node.op == "icosian_map"]
     manifest = {
         "icosa": version("icosa"),
@@ -151,7 +123,9 @@ def compile(
             "bits_per_block": alphabet.BITS,
             "snap": snap,
         },
-        "weights": weights | {"bytes_read": usage.bytes_read(lowered.program)},
+        "weights": weights | {"bytes_read": usage.byte_counts(lowered.program)[0]},
+        "settings": rules.settings,
+        "bar": bar,
         "export_gap": measured,
         "gaps": lowered.gaps,
     }
@@ -180,9 +154,7 @@ def parity(
     snapped = comparators.run_program(rounded, rows.inputs)
     pairs = {"weight_rounding": (trained, snapped), "kernel": (snapped, served), "end_to_end": (trained, served)}
     parts = {name: gap.compare(session.interface, rows, *pair) for name, pair in pairs.items()}
-    sheet = stored.manifest["sheet"]
-    bar = {name: sheet[f"bar.{name}"] for name in sheets.DEFAULT_BAR} if sheet else sheets.DEFAULT_BAR
-    return ParityReport(parts, Policy.named("lawful").judge(gap.over_the_bar(parts["end_to_end"], bar)))
+    return ParityReport(parts, load_policy().judge(gap.over_the_bar(parts["end_to_end"], stored.manifest["bar"])))
 
 
 def draft_sheet(
@@ -206,14 +178,3 @@ def draft_sheet(
             os.path.relpath(Path(data).resolve(), Path(output).resolve().parent)
         ).as_posix()
     files.write_atomically(output, sheets.draft(fields).encode(errors="replace"))
-
-
-def show_ir(model: Any, example_inputs: Any = None, *, after: str | None = None, factory: str | None = None) -> str:
-    """The IR after a pass: by default `recognise`, which has one line a map. An artifact shows its served program."""
-    if isinstance(model, str | os.PathLike) and (Path(model).suffix.lower() == ".icosa" or is_artifact(model)):
-        if after not in (None, "lower"):
-            raise IcosaError("an artifact holds only the served program: give the model to see an earlier pass")
-        return Artifact.load(model).text
-    pipeline = Pipeline(open_source(model, example_inputs, factory))
-    as_given = "import" if isinstance(pipeline.source.model, Program) else "recognise"
-    return print_program(pipeline.after(after or as_given, "nearest"))

@@ -1,0 +1,114 @@
+"""Converters for control flow and sequences. A loop of known length is unrolled; any other is judged by one turn."""
+
+from typing import Any
+
+import numpy as np
+
+from icosa.frontend.converters import CONVERTERS, Call, UnsupportedError, converts, normal_axis, stand_in, tensors_in
+from icosa.ir import build
+from icosa.ir.graph import Node, constant
+from icosa.ir.types import I32, Type
+
+MAX_TURNS = 1024
+
+
+def stacked(parts: list[Node], axis: int) -> Node:
+    axis = normal_axis(axis, len(parts[0].shape) + 1)
+    return build.concat([build.reshape(x, *x.shape[:axis], 1, *x.shape[axis:]) for x in parts], axis)
+
+
+def _unknown(x: Any) -> Any:
+    """The same type with no known value, so that a body is not judged by its first turn's constants."""
+    return stand_in([x], x.type) if isinstance(x, Node) else x
+
+
+def _sequence(call: Call) -> list[Node]:
+    if not isinstance(call.operands[0], list):
+        raise UnsupportedError("a sequence that depends on the data")
+    return list(call.operands[0])
+
+
+@converts("If")
+def _if(call: Call) -> list[Any]:
+    branches = call.get("then_branch"), call.get("else_branch")
+    if call[0].data is not None:
+        return call.run(branches[not call[0].array.item()], [])
+    pairs = list(zip(*(call.run(branch, []) for branch in branches), strict=True))
+    if not all(isinstance(a, Node) and isinstance(b, Node) and a.type == b.type for a, b in pairs):
+        raise UnsupportedError("branches of different shapes", reads=[x for pair in pairs for x in pair])
+    return [build.select(build.reshape(call[0]), a, b) for a, b in pairs]
+
+
+@converts("Loop")
+def _loop(call: Call) -> list[Any]:
+    body, count, going, carried = call.get("body"), call.optional(0), call.optional(1), list(call.operands[2:])
+    limit = count.array.item() if count and count.data is not None else MAX_TURNS + 1
+    turns: list[list[Node]] = []
+    condition = going or constant(1)
+    while (count is None or count.data is not None) and (going or limit <= MAX_TURNS) and len(turns) <= MAX_TURNS:
+        if going and condition.data is None:
+            break
+        if len(turns) >= limit or (going and not condition.array.item()):
+            if turns:
+                return [*carried, *(stacked(list(column), 0) for column in zip(*turns, strict=True))]
+            break
+        condition, *results = call.run(body, [constant(len(turns)), condition, *carried])
+        carried = results[: len(carried)]
+        turns.append(results[len(carried) :])
+    unknown = stand_in([], Type(I32, ()))
+    once = call.run(body, [unknown, unknown, *map(_unknown, call.operands[2:])])
+    raise UnsupportedError(f"a length that depends on the data, or is over {MAX_TURNS}", reads=[*once[1:], once[0]])
+
+
+@converts("Scan")
+def _scan(call: Call) -> list[Any]:
+    count, batched = call.get("num_scan_inputs"), call.opset < 9  # opset 8 has lengths first, and a batch axis
+    operands = [build.take(x, np.array(0)) for x in call.operands[1:]] if batched else list(call.operands)
+    states, rows = operands[:-count], operands[-count:]
+    axes = [normal_axis(a, len(x.shape)) for a, x in zip(call.get("scan_input_axes", [0] * count), rows, strict=True)]
+    length, turns = rows[0].shape[axes[0]], []
+    unrolled = 0 < length <= MAX_TURNS and not batched
+    states = states if unrolled else list(map(_unknown, states))
+    for turn in range(length if unrolled else 1):
+        places = [length - 1 - turn if back else turn for back in call.get("scan_input_directions", [0] * count)]
+        items = [build.take(x, np.array(place), axis) for x, place, axis in zip(rows, places, axes, strict=True)]
+        results = call.run(call.get("body"), [*states, *items])
+        states = results[: len(states)]
+        turns.append(results[len(states) :])
+    if not unrolled:
+        raise UnsupportedError(f"a batch axis, or a length over {MAX_TURNS}", reads=[*states, *turns[0]])
+    columns = list(zip(*turns, strict=True))
+    backs, axes = (call.get(f"scan_output_{name}", [0] * len(columns)) for name in ("directions", "axes"))
+    outputs = zip(columns, backs, axes, strict=True)
+    return [*states, *(stacked(list(column[:: -1 if back else 1]), axis) for column, back, axis in outputs)]
+
+
+@converts("SequenceMap")
+def _sequence_map(call: Call) -> list[Any]:
+    if not isinstance(call.operands[0], list):
+        raise UnsupportedError("a sequence that depends on the data", reads=call.run(call.get("body"), call.operands))
+    items = ([x[i] if isinstance(x, list) else x for x in call.operands] for i in range(len(call.operands[0])))
+    return list(map(list, zip(*(call.run(call.get("body"), operands) for operands in items), strict=True)))
+
+
+@converts("SequenceInsert")
+def _sequence_insert(call: Call) -> list[Any]:
+    sequence = _sequence(call)
+    sequence.insert((call.integers(2) or [len(sequence)])[0], call[1])
+    return [sequence]
+
+
+@converts("ConcatFromSequence")
+def _concat_from_sequence(call: Call) -> Node:
+    parts, axis = list(tensors_in(_sequence(call))), call.get("axis")
+    return stacked(parts, axis) if call.get("new_axis") else build.concat(parts, normal_axis(axis, len(parts[0].shape)))
+
+
+CONVERTERS.update(
+    {
+        "SequenceAt": lambda c: _sequence(c)[(c.integers(1) or [0])[0]],
+        "SequenceConstruct": lambda c: [list(c.operands)],
+        "SequenceEmpty": lambda c: [[]],
+        "SequenceLength": lambda c: constant(len(_sequence(c))),
+    }
+)

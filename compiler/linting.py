@@ -1,0 +1,60 @@
+"""The verbs that only read a float model.
+
+A model is an `.onnx`, `.pt2` or IR text file, a checkpoint folder, weights with a `factory`, or a `torch.nn.Module`
+with `example_inputs`.
+"""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from icosa.frontend.source import open_source
+from icosa.ir import files
+from icosa.ir.artifact import Artifact, is_artifact
+from icosa.ir.errors import IcosaError
+from icosa.ir.graph import Program
+from icosa.ir.text import print_program
+from icosa.pipeline import Pipeline
+from icosa.reports import LintReport
+from icosa.rules import sheet as sheets
+from icosa.rules.catalogue import RULES
+from icosa.rules.policy_file import load_policy
+
+MODEL_RULES = [rule.name for rule in RULES.values() if rule.decision != "D37"]
+
+
+def listed(value: str | Iterable[str], separator: str | None = None) -> list[str]:
+    return list(value) if not isinstance(value, str) else value.split(separator) if separator else [value]
+
+
+def lint(
+    model: Any,
+    example_inputs: Any = None,
+    *,
+    policy: files.PathLike = "lawful",
+    select: str | Iterable[str] = (),
+    sheet: files.PathLike | None = None,
+    strict: bool = False,
+    waive: str | Iterable[str] = (),
+    factory: str | None = None,
+) -> LintReport:
+    """Every finding of `policy`, in one run. D37 is judged only if there is a sheet."""
+    rules = load_policy(policy, strict, listed(waive), listed(select, ","))
+    registered = sheets.Sheet.load(sheet) if sheet else None
+    pipeline = Pipeline(open_source(model, example_inputs, factory))
+    findings = list(pipeline.findings(rules))
+    if registered:
+        findings += registered.findings(sheets.weights_hash(pipeline.judged), None)
+    return LintReport(rules.name, rules.judge(findings, MODEL_RULES), pipeline.judged)
+
+
+def show_ir(model: Any, example_inputs: Any = None, *, after: str | None = None, factory: str | None = None) -> str:
+    """The IR after a pass: by default `recognise`, which has one line a map. An artifact shows its served program."""
+    if isinstance(model, str | os.PathLike) and (Path(model).suffix.lower() == ".icosa" or is_artifact(model)):
+        if after not in (None, "lower"):
+            raise IcosaError("an artifact holds only the served program: give the model to see an earlier pass")
+        return Artifact.load(model).text
+    pipeline = Pipeline(open_source(model, example_inputs, factory))
+    as_given = "import" if isinstance(pipeline.source.model, Program) else "recognise"
+    return print_program(pipeline.after(after or as_given, "nearest"))
