@@ -141,7 +141,7 @@ def _map_table(maps: list[dict[str, Any]]) -> Iterator[str]:
     groups: dict[tuple[Any, ...], list[str]] = {}
     for place, *facts in map(dict.values, maps):
         groups.setdefault((re.sub(r"\d+", "", place), *facts), []).append(place)
-    rows = [("map", "count", "kind", "route", "fan-in", "weights read")]
+    rows: list[tuple[str, ...]] = [("map", "count", "kind", "route", "fan-in", "weights read")]
     rows += [(_common_path(places), str(len(places)), *key[1:-1], f"{key[-1]:,}") for key, places in groups.items()]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows if maps else ():

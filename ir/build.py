@@ -10,17 +10,19 @@ from icosa.ir.types import Array, Shape
 
 
 def _ints(values: Iterable[int]) -> Shape:
-    return tuple(int(value) for value in values)
+    return tuple(map(int, values))
 
 
 def reshape(x: Node, *shape: int) -> Node:
     """One size may be -1."""
+    if shape == x.shape:
+        return x
     rest = x.size // max(1, math.prod(n for n in shape if n != -1))
     return make("reshape", x, shape=_ints(rest if n == -1 else n for n in shape))
 
 
 def transpose(x: Node, *order: int) -> Node:
-    return make("transpose", x, order=_ints(order))
+    return x if order == tuple(range(len(x.shape))) else make("transpose", x, order=_ints(order))
 
 
 def move_axis(x: Node, source: int, destination: int) -> Node:
@@ -56,7 +58,7 @@ def select_elements(x: Node, index: Array) -> Node:
 
 
 def reduce_sum(x: Node, axes: Iterable[int]) -> Node:
-    return make("reduce_sum", x, axes=_ints(axes))
+    return make("reduce_sum", x, axes=summed) if (summed := _ints(axes)) else x
 
 
 def reduce_max(x: Node, axes: Iterable[int]) -> Node:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -26,14 +26,17 @@ _serials = itertools.count()
 _location: ContextVar[Location | None] = ContextVar("location", default=None)
 
 
-@contextmanager
-def at(location: Location | None) -> Iterator[None]:
+class at:
     """Nodes built inside come from `location`."""
-    token = _location.set(location)
-    try:
-        yield
-    finally:
-        _location.reset(token)
+
+    def __init__(self, location: Location | None) -> None:
+        self._location = location
+
+    def __enter__(self) -> None:
+        self._token = _location.set(self._location)
+
+    def __exit__(self, *_: object) -> None:
+        _location.reset(self._token)
 
 
 def current_location() -> Location:
@@ -100,6 +103,10 @@ class Node:
         if self.elementwise:
             operands = [align_rank(x, len(self.shape)) for x in operands]
         return OPS[self.op].meaning(*operands, **self.attributes)
+
+    def on(self, operands: Sequence[Node]) -> Node:
+        """The same op on other operands."""
+        return self if tuple(operands) == self.inputs else make(self.op, *operands, **self.attributes)
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.name} {self.type}>"
@@ -208,6 +215,7 @@ def build(op: str, inputs: Sequence[Node], attributes: Attributes, name: str = "
     """Exactly the node asked for, with its type and, if it can be proved, its range."""
     node = Node(op, tuple(inputs), attributes, infer(op, inputs, attributes), name)
     if node.dtype == I32:
+        node.proven = (0, 1) if op in ("less", "equal") else None
         with suppress(IRError):
             node.proven = prove(op, inputs, attributes)
     return node
@@ -215,7 +223,12 @@ def build(op: str, inputs: Sequence[Node], attributes: Attributes, name: str = "
 
 def fold(node: Node) -> Node:
     """The node's value, if all its operands are known constants. It keeps the name of the largest."""
-    if node.op == "opaque" or not node.inputs or any(x.data is None for x in node.inputs):
+    if (
+        node.op == "opaque"
+        or not node.inputs
+        or node.inputs[0].data is None
+        or any(x.data is None for x in node.inputs)
+    ):
         return node
     try:
         with np.errstate(all="ignore"):
@@ -233,19 +246,18 @@ def _changes_nothing(node: Node) -> bool:
         return last.proven == (0, 0)
     if node.op in ("min", "max") and first.proven and last.proven:
         return first.bounds[1] <= last.bounds[0] if node.op == "min" else first.bounds[0] >= last.bounds[1]
-    if node.op == "transpose":
-        return list(node.attributes["order"]) == sorted(node.attributes["order"])
     if node.op == "abs":
         return first.proven is not None and first.bounds[0] >= 0
-    if node.op == "reduce_sum" and node.dtype == F32:  # the rules must see a softmax of one value
-        return not node.attributes["axes"]
-    return node.op in ("reshape", "broadcast", "slice", "concat", "reduce_sum", "reduce_max")
+    # A sum of one value stays until the rules have run, since they must see a softmax of one value.
+    return node.op in ("reshape", "broadcast", "slice", "concat", "reduce_max")
 
 
 def make(op: str, *operands: Operand, **attributes: Any) -> Node:
     """A node, folded or skipped where that changes nothing. A Python number takes the type of the last node."""
-    nodes = [x for x in operands[op == "select" :] if isinstance(x, Node)]
-    inputs = [x if isinstance(x, Node) else constant(x, dtype=nodes[-1].dtype if nodes else None) for x in operands]
+    inputs = [x for x in operands if isinstance(x, Node)]
+    if len(inputs) < len(operands):
+        dtype = next((x.dtype for x in reversed(operands[op == "select" :]) if isinstance(x, Node)), None)
+        inputs = [x if isinstance(x, Node) else constant(x, dtype=dtype) for x in operands]
     if op == "reshape" and inputs[0].op == "reshape":
         inputs = list(inputs[0].inputs)
     node = build(op, inputs, attributes)
@@ -306,6 +318,5 @@ class Program:
         for node in self.nodes:
             operands = [new[x] for x in node.inputs]
             with at(node.location):
-                kept = node if not node.inputs else None
-                new[node] = rule(node, operands, new) or kept or make(node.op, *operands, **node.attributes)
+                new[node] = rule(node, operands, new) or node.on(operands)
         return Program(stage, tuple(new[x] for x in self.inputs), {k: new[x] for k, x in self.outputs.items()})

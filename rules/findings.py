@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from icosa.ir.types import Location
-from icosa.rules.catalogue import RULES
+from icosa.rules.catalogue import POLICY, RULES
 
 
 @dataclass(frozen=True)
@@ -38,18 +38,23 @@ class Finding:
         }
 
 
+def _cause(finding: Finding) -> tuple[Any, ...]:
+    place = finding.places[0] if finding.places else Location()
+    if finding.decision in ("D11", "D30", POLICY) or not finding.places:  # the message names the cause
+        return finding.message, place.line or re.sub(r"\d+", "", place.scope)
+    return (place.line or re.sub(r"all \d+|\d+( of the \d+)?", "", f"{place.scope} {finding.message}"),)
+
+
+def _joined(group: list[Finding]) -> Finding:
+    first, places = group[0], tuple(dict.fromkeys(place for finding in group for place in finding.places))
+    differ = any(finding.message != first.message for finding in group)
+    return replace(first, places=places, message=first.message + " (in the first of several)" * differ)
+
+
 def grouped(findings: Iterable[Finding]) -> list[Finding]:
     """Joins a rule's findings on one source line, or, with no line, at nodes whose names differ only in numbers."""
     groups: dict[tuple[Any, ...], list[Finding]] = {}
     for finding in findings:
-        place = finding.places[0] if finding.places else Location()
-        where = (
-            place.line
-            if place.line and finding.rule != "forbidden"
-            else (re.sub(r"\d+", "", place.scope), finding.message)
-        )
-        groups.setdefault((finding.rule, finding.waiver, place.file, place.line, where), []).append(finding)
-    return [
-        replace(group[0], places=tuple(dict.fromkeys(place for finding in group for place in finding.places)))
-        for group in groups.values()
-    ]
+        files = [place.file for place in finding.places[:1]]
+        groups.setdefault((finding.rule, finding.waiver, *files, *_cause(finding)), []).append(finding)
+    return list(map(_joined, groups.values()))

@@ -28,7 +28,10 @@ def body(g, write, inputs=(), kinds=()):
     results = [g.Identity(result) for result in write(*inputs)]
     nodes, g.nodes[start:] = g.nodes[start:], []
     g.count += len(nodes)
-    declared = [helper.make_tensor_value_info(name, kind, None if kind == 1 else []) for name, kind in zip(inputs, kinds, strict=True)]
+    declared = [
+        helper.make_tensor_value_info(name, kind, None if kind == 1 else [])
+        for name, kind in zip(inputs, kinds, strict=True)
+    ]
     return helper.make_graph(nodes, "body", declared, [onnx.ValueInfoProto(name=name) for name in results])
 
 
@@ -173,6 +176,9 @@ BROKEN = {
         lambda g, x: g.RNN(g.Unsqueeze(x, [0]), dense(4)[None], dense(4, 4)[None], hidden_size=4, activations=["Relu"]),
         lambda g, x: g.FusedMatMul(x, dense(), transB=1, **CONTRIB),
         four_bit,
+        lambda g, x: g.ReduceSum(
+            g.Einsum(g.Reshape(g.Tile(x, [1, 2]), [0, 8, 8]), R.normal(size=(8, 8, 5)), equation="ngi,gio->ngo"), [1]
+        ),
         lambda g, x: g.Conv(g.Pad(g.Reshape(x, [0, 4, 8]), [0, 0, 1] * 2, mode="wrap"), R.normal(size=(2, 4, 3))),
     ],
     "unverified": [
@@ -261,7 +267,9 @@ def test_only_the_weights_that_are_needed_are_read(tmp_path, monkeypatch):
 def test_a_hugging_face_folder_lints_at_its_source_lines(tmp_path):
     import transformers
 
-    config = transformers.LlamaConfig(vocab_size=50, hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2)
+    config = transformers.LlamaConfig(
+        vocab_size=50, hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2
+    )
     transformers.LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(tmp_path)
     report = icosa.lint(tmp_path)
     assert broken_rules(report) == sorted(PLAIN)

@@ -7,7 +7,7 @@ import onnx
 import torch
 import transformers
 
-from icosa.frontend.torch_export import explained, export_module, quiet
+from icosa.frontend.torch_export import Wrapper, explained, export_module, quiet
 from icosa.ir.errors import IcosaError
 
 TOKENS = 16  # the length at which a text model is traced
@@ -22,15 +22,6 @@ def download(name: str) -> Path:
         if not any(folder.glob("*.safetensors")):
             snapshot_download(name, allow_patterns=["model.onnx*", "onnx/model.onnx*"])
         return folder
-
-
-class _FirstOutput(torch.nn.Module):
-    def __init__(self, model: torch.nn.Module, names: list[str]) -> None:
-        super().__init__()
-        self.model, self.names = model, names
-
-    def forward(self, *inputs: torch.Tensor) -> Any:
-        return self.model(**dict(zip(self.names, inputs, strict=True)))[0]
 
 
 def _examples(model: Any) -> dict[str, torch.Tensor]:
@@ -55,7 +46,7 @@ def export_folder(folder: Path) -> onnx.ModelProto:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         config.use_cache = False
         named = getattr(transformers, next(iter(config.architectures or ()), ""), None)
-        kind = (
+        kind: Any = (
             named
             if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
             else transformers.AutoModel
@@ -66,4 +57,4 @@ def export_folder(folder: Path) -> onnx.ModelProto:
     if report["missing_keys"]:
         raise IcosaError(f"{folder} lacks the weights {min(report['missing_keys'])}")
     examples = _examples(model)
-    return export_module(_FirstOutput(model, list(examples)), examples, dynamic_batch=False)
+    return export_module(Wrapper(model, list(examples)), examples, dynamic_batch=False)

@@ -9,6 +9,7 @@ import onnx
 
 from icosa.ir.types import Location
 
+SCOPES = "pkg.torch.onnx.name_scopes"
 _FRAME = re.compile(r'File "(?P<path>[^"\n]*)", line (?P<line>\d{1,9}), in [^\n]*(?:\n {4}(?P<code>[^\n]*))?')
 _TORCH = re.compile(r"[/\\]torch[/\\]|^<")
 _OUR_LAYERS = re.compile(r"[/\\]nn[/\\](containers|layers|quaternion|recurrent)\.py$")
@@ -29,7 +30,7 @@ def locate(node: onnx.NodeProto, file: str) -> Location:
     notes = {entry.key: entry.value for entry in node.metadata_props}
     frames = list(_FRAME.finditer(notes.get("pkg.torch.onnx.stack_trace", "")))
     with suppress(ValueError, SyntaxError, IndexError, TypeError, KeyError, RecursionError):
-        scope = str(ast.literal_eval(notes["pkg.torch.onnx.name_scopes"])[-2])
+        scope = str(ast.literal_eval(notes[SCOPES])[-2])
     if (number := users_frame([frame["path"] for frame in frames])) is None:
         return Location(file, 0, scope)
     frame = frames[number]

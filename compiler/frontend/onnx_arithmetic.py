@@ -50,6 +50,11 @@ CONVERTERS.update(
         "GreaterOrEqual": lambda c: 1 - (c[0] < c[1]),
         "HardSigmoid": lambda c: build.clamp(c[0] * c.get("alpha", 0.2) + c.get("beta", 0.5), 0, 1),
         "Identity": lambda c: [c.operands[0]],
+        "IsInf": lambda c: (
+            make("equal", c[0], math.inf) * c.get("detect_positive", 1)
+            + make("equal", c[0], -math.inf) * c.get("detect_negative", 1)
+        ),
+        "IsNaN": lambda c: 1 - make("equal", c[0], c[0]),
         "LeakyRelu": lambda c: _leak(c[0], c.get("alpha", 0.01)),
         "LessOrEqual": lambda c: 1 - (c[0] > c[1]),
         "Max": lambda c: reduce(build.maximum, c.operands),

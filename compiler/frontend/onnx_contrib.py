@@ -74,7 +74,7 @@ def _fused_matmul(call: Call) -> Node:
         build.move_axis(x, 0, -2) if call.get(f"transBatch{n}") else x for x, n in zip(call.operands, "AB", strict=True)
     )
     a, b = (build.move_axis(x, -1, -2) if call.get(f"trans{n}") else x for x, n in zip((a, b), "AB", strict=True))
-    return matmul(a, b) * call.get("alpha", 1.0)
+    return matmul(a, b) * float(call.get("alpha", 1.0))
 
 
 @_contrib("DynamicQuantizeMatMul")

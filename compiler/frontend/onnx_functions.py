@@ -17,8 +17,9 @@ _RANDOM = ("Random", "Bernoulli", "Multinomial")
 def _type(x: Any) -> bytes:
     if not isinstance(x, Node):
         return b""
-    kind = TensorProto.FLOAT if x.dtype == F32 else TensorProto.INT64
-    return helper.make_tensor_type_proto(kind, x.shape).SerializeToString()
+    flags = x.proven is not None and x.bounds[0] >= 0 and x.bounds[1] <= 1  # the IR has no booleans of its own
+    kind = TensorProto.FLOAT if x.dtype == F32 else TensorProto.BOOL if flags else TensorProto.INT64
+    return bytes(helper.make_tensor_type_proto(kind, x.shape).SerializeToString())
 
 
 def schema_function(node: onnx.NodeProto, operands: Sequence[Any], version: int, domain: str) -> onnx.FunctionProto:
@@ -33,7 +34,7 @@ def schema_function(node: onnx.NodeProto, operands: Sequence[Any], version: int,
             body = schema.get_context_dependent_function_with_opset_version(min(versions), *call)
     except (onnx.shape_inference.InferenceError, RuntimeError) as error:
         raise UnsupportedError(first_line(error)) from None
-    function = onnx.FunctionProto.FromString(body)
+    function: onnx.FunctionProto = onnx.FunctionProto.FromString(body)
     if not function.node:
         raise UnsupportedError()
     function.attribute_proto.extend(attribute.default_value for attribute in schema.attributes.values())
@@ -55,7 +56,7 @@ def _bind(nodes: Iterable[onnx.NodeProto], given: Mapping[str, AttributeProto]) 
 
 def bound_body(function: onnx.FunctionProto, call: onnx.NodeProto) -> Sequence[onnx.NodeProto]:
     """The function's nodes, with the caller's attributes in place of references to them."""
-    body = onnx.FunctionProto(node=function.node).node
+    body: Sequence[onnx.NodeProto] = onnx.FunctionProto(node=function.node).node
     _bind(
         body,
         {attribute.name: attribute for attribute in (*function.attribute_proto, *call.attribute) if attribute.type},

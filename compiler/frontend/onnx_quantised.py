@@ -60,7 +60,7 @@ def _quantise(call: Call) -> Node:
 def _dynamic_quantise(call: Call) -> list[Node]:
     x = call[0]
     high, low = (build.maximum(build.reshape(build.reduce_max(y, range(len(x.shape)))), 0) for y in (x, -x))
-    scale = build.select(high + low > 0, high + low, 1) / 255
+    scale = build.select(high + low > 0, (high + low) / 255, 1)
     zero = rounded(low / scale)
     y, zero = (build.clamp(make("to_int", value), 0, 255) for value in (rounded(x / scale) + zero, zero))
     return [y, scale, zero]

@@ -16,6 +16,7 @@ import safetensors.torch
 import torch
 
 from icosa import nn
+from icosa.frontend.locations import SCOPES
 from icosa.ir.errors import IcosaError, first_line
 from icosa.nn.base import Stateful
 
@@ -113,6 +114,23 @@ def _trace(module: torch.nn.Module, tensors: tuple[torch.Tensor, ...]) -> torch.
     return torch.export.export(module, tensors)
 
 
+class Wrapper(torch.nn.Module):
+    """Calls a model with named inputs, and gives its first output."""
+
+    def __init__(self, model: torch.nn.Module, names: list[str]) -> None:
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        return self.model(**dict(zip(self.names, inputs, strict=True)))[0]
+
+
+def _unwrap_paths(model: onnx.ModelProto) -> None:
+    """Makes module paths the user's own, without the `model.` that our wrapper adds."""
+    for note in (note for node in model.graph.node for note in node.metadata_props if note.key == SCOPES):
+        note.value = note.value.replace("'model.", "'")
+
+
 def export_module(module: Any, examples: Any = None, dynamic_batch: bool = True) -> onnx.ModelProto:
     """A stack of icosa.nn layers with state is exported as its step function."""
     if not isinstance(module, torch.nn.Module):
@@ -127,6 +145,8 @@ def export_module(module: Any, examples: Any = None, dynamic_batch: bool = True)
             module, inputs, outputs = step, {name: x, **states}, ["output", *(f"next_{name}" for name in states)]
         program = (_trace if dynamic_batch else torch.export.export)(module, tuple(inputs.values()))
         model: onnx.ModelProto = _to_onnx(program, list(inputs), outputs)
+        if isinstance(module, nn.Step | Wrapper):
+            _unwrap_paths(model)
         return model
 
 

@@ -53,6 +53,8 @@ def hamilton_blocks(matrix: Any, adjacent_inputs: bool = False) -> BlockMatrix |
     """The matrix as quaternion blocks, if some order of its channels makes it so."""
     if matrix.shape[0] % 4 or matrix.shape[1] % 4 or not matrix.nnz:
         return None
+    if 4 * matrix.nnz > matrix.shape[0] * matrix.shape[1] and matrix.data.min() > 0:  # imaginary parts have both signs
+        return None
     row = np.diff(matrix.indptr).argmax()
     sizes = np.add.reduceat(np.abs(matrix.data), matrix.indptr[:-1].clip(max=matrix.nnz - 1), dtype=np.float64)
     if np.count_nonzero(np.abs(sizes - sizes[row]) <= 8 * _TOLERANCE * sizes[row]) < 4:  # a block's rows weigh the same

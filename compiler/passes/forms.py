@@ -46,7 +46,9 @@ def _bits(values: Array) -> Array:
 
 @lru_cache(maxsize=64)
 def _first_element(size: int) -> Any:
-    return sparse.csr_array((np.ones(1, np.float32), np.int32([0]), np.int32([0, 1])), shape=(1, size))
+    return sparse.csr_array(
+        (np.ones(1, np.float32), np.zeros(1, np.int32), np.arange(2, dtype=np.int32)), shape=(1, size)
+    )
 
 
 def _rows_of(weights: Array, columns: Array, width: int) -> Any:

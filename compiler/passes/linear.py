@@ -28,7 +28,7 @@ class Linear:
     parts: tuple[Linear, ...] = ()
     name: str = ""  # of the weights
     span: int = 1  # how many products the source computes for an element, zero weights included
-    has_matmul: bool = False
+    matmuls: frozenset[Node] = frozenset()
     only_signs: bool = True  # it has no weights but 0, 1 and -1
     shuffled: bool = False  # a gather or a concatenation has moved it
     unflattened: Shape = ()  # the axes that a reshape gave to a source with a single axis of features
@@ -51,10 +51,10 @@ class Linear:
 def _combined(parts: list[Linear], build: Callable[..., Form], span: int) -> Linear | None:
     if len({(part.source, part.index) for part in parts}) > 1:
         return None
-    flags = any(part.has_matmul for part in parts), all(part.only_signs for part in parts)
-    name = next((part.name for part in parts if part.name), "")
+    name, only_signs = next((part.name for part in parts if part.name), ""), all(part.only_signs for part in parts)
+    matmuls = frozenset().union(*(part.matmuls for part in parts))
     return replace(
-        parts[0], build=build, parts=tuple(parts), name=name, span=span, has_matmul=flags[0], only_signs=flags[1]
+        parts[0], build=build, parts=tuple(parts), name=name, span=span, matmuls=matmuls, only_signs=only_signs
     )
 
 
@@ -126,22 +126,20 @@ class LinearValues:
         if node.op == "mul" and (pair := _beside_constant(node)) and (x := get(pair[0])) and _only_signs(pair[1]):
             return x.then(lambda f: f.scaled(pair[1].array))
         if node.op == "select" and node.inputs[0].data is not None:
-            chosen = node.inputs[0].array != 0
-            sides = [
-                (x, keep)
-                for x, keep in zip(node.inputs[1:], (chosen, ~chosen), strict=True)
-                if x.data is None or x.array.any()
-            ]
-            parts = [
-                x.then(lambda f, keep=keep: f.scaled(np.float32(keep))) for side, keep in sides if (x := get(side))
-            ]  # type: ignore[misc]
-            if parts and len(parts) == len(sides):
-                return _combined(
-                    parts,
-                    lambda a, b=None: a.plus(b, node.shape) if b else a.spread(node.shape),
-                    max(x.span for x in parts),
-                )
+            return self._choice(node, get)
         return None
+
+    def _choice(self, node: Node, get: Callable[[Node], Linear | None]) -> Linear | None:
+        """A constant condition masks each side."""
+        chosen, parts = node.inputs[0].array != 0, []
+        for side, kept in zip(node.inputs[1:], (chosen, ~chosen), strict=True):
+            if side.data is None or side.array.any():
+                if not (x := get(side)):
+                    return None
+                parts.append(x.then(partial(Form.scaled, factors=np.broadcast_to(kept, node.shape).astype(np.float32))))
+        if len(parts) == 2:
+            return _combined(parts, partial(Form.plus, shape=node.shape), max(x.span for x in parts))
+        return next(iter(parts), None)
 
     def _move(self, node: Node) -> Linear | None:
         first = node.inputs[0]
@@ -173,7 +171,7 @@ class LinearValues:
         if node.op in ("add", "sub"):
             parts = [self.weighted.get(x) for x in node.inputs]
             # Plain terms join a sum of plain terms. Beside weights they are a skip connection, which does not count.
-            if all(x is None or (x.only_signs and not x.has_matmul) for x in parts):
+            if all(x is None or (x.only_signs and not x.matmuls) for x in parts):
                 parts = [x or self.moved.get(operand) for x, operand in zip(parts, node.inputs, strict=True)]
             if parts[0] and parts[1]:
                 second = parts[1].then(lambda f: f.scaled(_MINUS)) if node.op == "sub" else parts[1]
@@ -183,7 +181,7 @@ class LinearValues:
             x = self.weighted.get(terms) or self._input(terms)
             # A sum over a finished map, as in a norm or a pool, is an equal-weight sum and no part of the map.
             products = terms.size > x.source.size or (terms in self.weighted and self._private(terms))
-            if products and (x.span <= 4 or count <= 4):
+            if products and (x.span <= 4 or count <= 4 or any(count == y.shape[0] for y in x.matmuls)):
                 return x.then(lambda f: f.summed(node.attributes["axes"]), span=x.span * count)
         return None
 
@@ -195,9 +193,11 @@ class LinearValues:
     def _start(self, node: Node) -> Linear | None:
         """A product with weights: a constant, or else gathered ones (the larger operand, if both are gathered)."""
         if node.op in ("mul", "div") and (pair := _beside_constant(node)):
-            x, weights = pair
+            operand, weights = pair
             values = 1 / weights.array if node.op == "div" else weights.array
-            return self._input(x).then(lambda f: f.scaled(values), name=weights.name, only_signs=_only_signs(weights))
+            return self._input(operand).then(
+                lambda f: f.scaled(values), name=weights.name, only_signs=_only_signs(weights)
+            )
         sides = (False, True) if node.op in ("mul", "matmul") else ()
         for left in sorted(sides, key=lambda left: (node.inputs[not left].data is None, node.inputs[left].size)):
             x, weights, read = self._input(node.inputs[left]), node.inputs[not left], self._input(node.inputs[not left])
@@ -213,6 +213,11 @@ class LinearValues:
                 name, index = (read.source.inputs[0].name, read.source.inputs[1]) if gathered else (weights.name, None)
                 span = node.inputs[0].shape[2] if node.op == "matmul" else 1
                 return x.then(
-                    product, name=name, index=index, span=span, has_matmul=node.op == "matmul", only_signs=False
+                    product,
+                    name=name,
+                    index=index,
+                    span=span,
+                    matmuls=frozenset([node][: node.op == "matmul"]),
+                    only_signs=False,
                 )
         return None

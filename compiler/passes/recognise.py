@@ -22,6 +22,7 @@ from icosa.passes.linear import Gathered, LinearValues
 from icosa.passes.stage import Stage
 
 EXACT_TERMS = 8  # a real stage with no more terms than this is not snapped
+_EXACT_TAPS = 128  # nor is one that reads a single channel, up to this many taps
 _MASK_OPS = 64  # the most that may build a mask from its scores
 _SUMS = ("reduce_sum", "add", "sub", "concat")
 
@@ -116,16 +117,24 @@ def _top_k_mask(stage: Stage, blocks: BlockMatrix) -> _Rewrite | None:
     return _Rewrite([x, top], apply)
 
 
+def _only_averages(matrix: Any) -> bool:
+    """Equal weights over inputs that differ from output to output. A layer filled with one value is not that."""
+    if np.ptp(matrix.data):
+        return False
+    totals = np.add.reduceat(matrix.indices, matrix.indptr[:-1].clip(max=matrix.nnz - 1), dtype=np.int64)
+    return bool(len(classes(np.stack([totals, np.diff(matrix.indptr)], 1))[0]) > matrix.shape[0] // 2)
+
+
 def _static(stage: Stage, matrix: Any, exact_terms: int) -> _Rewrite | None:
     linear, starts, columns = stage.linear, matrix.indptr, matrix.indices
-    plain_sum = linear.only_signs and not linear.has_matmul and np.diff(starts).max() <= exact_terms
+    plain_sum = linear.only_signs and not linear.matmuls and np.diff(starts).max() <= exact_terms
     blocks = hamilton_blocks(matrix) if linear.span >= 4 and not plain_sum else None
     if blocks:  # a block counts whole, even where a component is zero
         starts, columns = 4 * blocks.starts, blocks.inputs[blocks.columns].ravel()
     terms = int(np.diff(starts).max())
     channels = stage.channels(starts, columns) if blocks or terms > exact_terms else Share(1, 1)
-    if not blocks and (channels.part <= 1 or not np.ptp(matrix.data)):
-        return _exact(stage, matrix) if linear.has_matmul else None
+    if not blocks and ((channels.part <= 1 and terms <= _EXACT_TAPS) or _only_averages(matrix)):
+        return _exact(stage, matrix) if linear.matmuls else None
     found = blocks or real_blocks(matrix)
     if rewrite := _top_k_mask(stage, found):
         return rewrite
@@ -214,7 +223,8 @@ def recognise(program: Program, exact_terms: int = EXACT_TERMS) -> Program:
         if node in needed and node.op != INPUT:
             linear, rewrite = values.weighted.get(node), None
             sums = node.op in _SUMS and all(x.data is None for x in node.inputs)
-            if linear and (node.op == "matmul" or sums) and (linear.has_matmul or linear.span > min(3, exact_terms)):
+            sums &= not (linear and node.op == "concat" and len(linear.matmuls) == 1)  # that only reorders one product
+            if linear and (node.op == "matmul" or sums) and (linear.matmuls or linear.span > min(3, exact_terms)):
                 stage, matrix = Stage.of(linear)
                 index = linear.index
                 rewrite = (

@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 
 from icosa.ir import build
-from icosa.ir.graph import Node, Program, fold, make
+from icosa.ir.graph import Node, Program, fold
 from icosa.ir.verify import SERVED
 
 _MERGED_WEIGHTS = 4096  # larger ones are not compared, so that they need not be read
@@ -32,7 +32,7 @@ def simplify(program: Program, stage: str) -> Program:
 
     def merged(node: Node, operands: list[Node], _: Mapping[Node, Node]) -> Node:
         if node.inputs:
-            node = _plain(fold(make(node.op, *operands, **node.attributes)))
+            node = _plain(fold(node.on(operands)))
         if node.data is not None and (node.size <= _MERGED_WEIGHTS or stage == SERVED):
             twin = known.setdefault((node.type, hash(node.array.tobytes())), node)
             return twin if twin is node or twin.array.tobytes() == node.array.tobytes() else node

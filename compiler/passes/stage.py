@@ -62,7 +62,11 @@ class Stage:
         np.minimum.at(start, output, base)
         rows, row = np.unique(base - start[output], return_inverse=True)
         cells = len(rows) * len(first)
-        gridded = not linear.index and cells <= base.size and bool(np.bincount(row * len(first) + output, minlength=cells).all())
+        gridded = (
+            not linear.index
+            and cells <= base.size
+            and bool(np.bincount(row * len(first) + output, minlength=cells).all())
+        )
         if not gridded:
             first, output = classes(np.stack([pattern, base], 1))
             start, rows, row = base[first], np.zeros(1, np.int64), np.zeros_like(output)

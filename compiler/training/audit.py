@@ -86,7 +86,7 @@ class TrainingAudit(TorchDispatchMode):
         self._costliest = 0, Location()  # of the backward products
         self._ops, self._was_backward = 0, False
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options, backward = kwargs or {}, torch._C._current_graph_task_id() != -1
         if (self._was_backward and not backward) or len(self._shadow.results) > _RESULTS_KEPT:
             self._judge_functions()

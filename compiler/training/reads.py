@@ -40,7 +40,7 @@ def _fresh(tensor: Tensor, is_weights: bool = False) -> _Origin:
 class Reads:
     def __init__(self, threshold: Threshold) -> None:
         self.threshold = threshold
-        self.origins: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self.origins: Any = WeakIdKeyDictionary()
 
     def origin(self, tensor: Tensor) -> _Origin:
         if tensor not in self.origins:
@@ -108,7 +108,7 @@ class Reads:
             if a.products and b.products and a.source is b.source:
                 found = replace(a, products=a.products + b.products)
             elif a.mapped and b.mapped and a.mapped[0].source is b.mapped[0].source:
-                reads = torch.cat([a.mapped[1], b.mapped[1]]).unique()
+                reads = torch.unique(torch.cat([a.mapped[1], b.mapped[1]]))
                 found = replace(found, mapped=(a.mapped[0], reads))
                 yield from self.dense(len(reads), len(reads), self._channels(a.mapped[0], reads))
         self.origins[result] = found
@@ -122,10 +122,10 @@ class Reads:
             .movedim(tuple(axes), tuple(range(-len(axes), 0)))
             .reshape(result.numel(), count)
         )
-        reads, terms = positions[0].unique(), count * origin.products
+        reads, terms = torch.unique(positions[0]), count * origin.products
         if origin.pairs:
             sides = reads >> _PAIR, reads & (1 << _PAIR) - 1
-            if count > self.threshold.terms and all(len(side.unique()) > 1 for side in sides):
+            if count > self.threshold.terms and all(len(torch.unique(side)) > 1 for side in sides):
                 yield Finding("dense-contraction", f"it sums {count} products of two activations")
         elif terms <= 4:  # one block of a larger sum
             self.origins[result] = replace(origin, positions=lambda: positions[:, 0].view(result.shape), products=terms)
@@ -152,7 +152,7 @@ class Reads:
                 yield Finding("dense-contraction", f"it sums {inner} products of two activations")
             return
         grouped = weights.ndim == 3 and weights.stride(0) and not self.origin(weights).gathered
-        first, whole = reads[0, 0].unique(), self._channels(origin, reads[:, 0] if grouped else reads[0, 0])
+        first, whole = torch.unique(reads[0, 0]), self._channels(origin, reads[:, 0] if grouped else reads[0, 0])
         self.origins[result] = replace(_fresh(result), mapped=(origin, first))
         if self.threshold.is_dense(inner, len(first), whole):
             used = int(as_rows(weights, not on_left).count_nonzero(-1).max()) or inner  # all zero is only a start

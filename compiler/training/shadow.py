@@ -57,7 +57,7 @@ _MEANINGS: dict[str, Callable[..., Node]] = {
 
 class Shadow:
     def __init__(self) -> None:
-        self.nodes: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self.nodes: Any = WeakIdKeyDictionary()
         self.results: list[Node] = []
 
     def knows(self, name: str) -> bool:
