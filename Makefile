@@ -4,13 +4,13 @@ BIN := $(VENV)/bin
 PACKAGES := geometry ir rules backends runtime_cuda nn
 EXAMPLE := examples/bytelm
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench docs
 
 demo: build/bytelm.icosa
 	$(BIN)/icosa run $< --prompt "def parse(" --tokens 1000 --seed 1
 
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # mypy needs the folders nested as they are installed, so it reads a tree of links.
 lint: $(VENV)/installed
@@ -23,6 +23,13 @@ lint: $(VENV)/installed
 bench: build/bytelm.icosa
 	$(BIN)/python benchmarks/language_model.py $<
 	$(BIN)/python benchmarks/maps.py
+	$(BIN)/python benchmarks/lint.py
+
+# Keeps the introduction of the rules page, and rewrites the rest from the rules.
+docs: $(VENV)/installed
+	mkdir -p build
+	sed '/^## /,$$d' docs/rules.md > build/rules.md
+	$(BIN)/icosa explain | cat build/rules.md - > docs/rules.md
 
 .PHONY: build/bytelm.icosa
 build/bytelm.icosa: $(VENV)/installed

@@ -215,7 +215,8 @@ def build(op: str, inputs: Sequence[Node], attributes: Attributes, name: str = "
     """Exactly the node asked for, with its type and, if it can be proved, its range."""
     node = Node(op, tuple(inputs), attributes, infer(op, inputs, attributes), name)
     if node.dtype == I32:
-        node.proven = (0, 1) if op in ("less", "equal") else None
+        if op in ("less", "equal", "top_k"):  # these hold for float operands too
+            node.proven = 0, inputs[0].shape[-1] - 1 if op == "top_k" else 1
         with suppress(IRError):
             node.proven = prove(op, inputs, attributes)
     return node

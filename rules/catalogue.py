@@ -1,8 +1,4 @@
-"""Every rule: its decision, meaning and remedy, with a bad and a good example. The examples run as tests.
-
-An example is an expression in `x [1, 32]` and `w [32, 32]`, IR text, a policy, or commands run beside a lawful
-`model.onnx`, another model `other.onnx`, held-out `rows.npz`, a draft sheet `draft.toml` and a reviewed `full.toml`.
-"""
+"""Every rule: its decision, meaning and remedy, with a bad and a good example. The examples run as tests."""
 
 from dataclasses import dataclass
 

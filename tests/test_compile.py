@@ -170,6 +170,12 @@ def test_a_fixed_batch_and_a_dynamic_length(tmp_path, rng):
         icosa.load(tmp_path / "m.icosa").run({"x": x[:5]})
 
 
+def test_a_module_that_freezes_its_batch_still_takes_any(tmp_path):
+    module, x = Module(lambda m, x: x.view(int(x.shape[0]), 2, 3).amax(1)), torch.randn(7, 6)
+    icosa.compile(module, tmp_path / "m.icosa", x[:4], policy="integer")
+    np.testing.assert_allclose(icosa.load(tmp_path / "m.icosa").run({"x": x})["output"], module(x), rtol=1e-6)
+
+
 def test_state_in_a_mutated_buffer_is_refused():
     module = Module(lambda m, x: x + m.seen.add_(x.sum()))
     module.register_buffer("seen", torch.zeros(1))

@@ -55,7 +55,18 @@ def test_the_example_is_the_same_on_every_backend(artifact, gpu):
 @pytest.mark.parametrize("options", [["--width", "32"], ["--control", "--width", "8"]])
 def test_training_runs_on_any_text(tmp_path, options):
     (tmp_path / "text.txt").write_text("the cat sat on the mat. " * 100)
-    command = [sys.executable, EXAMPLE / "train.py", "-o", "out", "--text", "text.txt", "--depth", "1", "--steps", "120"]
+    command = [
+        sys.executable,
+        EXAMPLE / "train.py",
+        "-o",
+        "out",
+        "--text",
+        "text.txt",
+        "--depth",
+        "1",
+        "--steps",
+        "120",
+    ]
     done = subprocess.run([*command, *options], cwd=tmp_path, capture_output=True, check=True)
     assert json.loads(done.stdout)["held_out_bpb"] < 5
     assert (tmp_path / "out" / "model.safetensors").exists()

@@ -26,6 +26,12 @@ def planar(matrix):
     return matrix[rows][:, columns]
 
 
+def shuffled(matrix):
+    """Each block's four channels lie anywhere, in their order."""
+    rows, columns = (np.sort(R.permutation(n).reshape(-1, 4)).ravel().argsort() for n in matrix.shape)
+    return matrix[rows][:, columns]
+
+
 def right_product(blocks):
     """The matrix of x (x) q, as the conjugate of conj(q) (x) conj(x)."""
     signs = np.array([1, -1, -1, -1])
@@ -56,6 +62,11 @@ def gathered_by_argmax(g, x):
 ONNX_MAPS = {
     "zero blocks": (lambda g, x: g.MatMul(x, expanded(routed(9, 16))), "static, fan_in = 4/16", ["dense-kernel"]),
     "planar": (lambda g, x: g.MatMul(x, planar(expanded(routed(40, 16)))), "static, fan_in = 4/16", ["dense-kernel"]),
+    "shuffled channels": (
+        lambda g, x: g.MatMul(x, shuffled(expanded(routed(8, 16, 0.5)))),
+        "fan_in = 8/16, terms = 32, components = 4",
+        ["dense-kernel"],
+    ),
     "right product": (lambda g, x: g.MatMul(x, right_product(routed(5, 16))), "fan_in = 4/16", ["dense-kernel"]),
     "gemm": (
         lambda g, x: g.Gemm(x, expanded(routed(5, 16, 0.5)).T, R.normal(size=20), transB=1),

@@ -38,6 +38,17 @@ CASES = {
     "selected mask": lambda g, x, z: g.ReduceMax(g.Where(g.Greater(z, 0.0), x, -np.inf), [1]),
     "added mask": lambda g, x, z: g.Softmax(g.Add(x, g.Mul(g.Cast(g.Less(z, 0.0), to=1), -1e9))),
     "logic": lambda g, x, z: g.Cast(g.Xor(g.And(g.Less(x, z), g.Not(g.LessOrEqual(x, 0.1))), g.Greater(z, 1.0)), to=1),
+    "rounding": lambda g, x, z: g.Sum(g.Floor(x), g.Round(z), g.Cast(g.Cast(g.Mul(x, 64.0), to=7), to=1)),
+    "gru": lambda g, x, z: g.Transpose(
+        g.GRU(
+            g.Transpose(g.Reshape(x, [0, 2, 35]), perm=[1, 0, 2]),
+            R.normal(size=(1, 15, 35)) * (np.arange(35) < 7),
+            R.normal(size=(1, 15, 5)) / 4,
+            hidden_size=5,
+            results=2,
+        )[1],
+        perm=[1, 0, 2],
+    ),
     "sign": lambda g, x, z: g.Mul(g.Sign(x), z),
     "sums": lambda g, x, z: g.Add(g.ReduceSum(grid(g, x), [2]), g.ReduceL2(grid(g, z), [1, 2])),
     "extremes": lambda g, x, z: g.Sub(g.ReduceMax(grid(g, x), [3]), g.ReduceMin(grid(g, z), [2, 3])),
@@ -110,7 +121,7 @@ def test_an_input_beyond_a_table_is_counted(tmp_path):
 def test_integer_arithmetic_is_exact(tmp_path, rng, gpu):
     g = Graph()
     a, b = (g.Cast(g.input(name, 5, dtype=np.int8), to=7) for name in "ab")
-    model = g.save(tmp_path / "m.onnx", g.Sub(g.Mul(a, b), g.Mul(g.Abs(b), 37)))
+    model = g.save(tmp_path / "m.onnx", g.Sub(g.Mod(g.Mul(a, b), 101), g.Div(g.Mul(g.Abs(b), g.Sub(a, 37)), 7)))
     icosa.compile(model, tmp_path / "m.icosa", policy="integer")
     feeds = {name: rng.integers(-128, 128, (50, 5), np.int8) for name in "ab"}
     np.testing.assert_array_equal(icosa.load(tmp_path / "m.icosa").run(feeds)["y"], run_onnx(model, feeds)["y"])

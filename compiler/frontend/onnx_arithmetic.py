@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
+import numpy as np
 from onnx import TensorProto
 
 from icosa.frontend.converters import CONVERTERS, Call, UnsupportedError, converts, normal_axis
 from icosa.frontend.tensors import integer_range, ir_dtype, type_name
 from icosa.ir import build
 from icosa.ir.graph import Node, constant, make
+from icosa.ir.ops import magnitude
 from icosa.ir.types import F32
 
 
@@ -75,11 +77,34 @@ CONVERTERS.update(
 )
 
 
+def _long_division(call: Call) -> tuple[Node, Node]:
+    """An integer's quotient and remainder by a positive constant, rounded towards zero."""
+    x, divisor = call[0], call[1]
+    if x.dtype == F32 or x.data is not None or divisor.data is None or not 0 < divisor.bounds[0] == divisor.bounds[1]:
+        raise UnsupportedError("anything but an integer by one positive constant")
+    size, rest = divisor.bounds[0], build.broadcast(abs(x), np.broadcast_shapes(x.shape, divisor.shape))
+    quotient = rest & 0
+    for bit in reversed(range((magnitude(x.proven or (0, 2**31 - 1)) // size).bit_length())):
+        below = rest < size << bit
+        quotient += build.select(below, 0, 1 << bit)
+        rest = build.select(below, rest, build.maximum(rest - (size << bit), 0))
+    rest = build.minimum(rest, size - 1)
+    if x.proven and x.bounds[0] >= 0:
+        return quotient, rest
+    return build.select(x < 0, -quotient, quotient), build.select(x < 0, -rest, rest)
+
+
 @converts("Div")
 def _div(call: Call) -> Node:
-    if call[0].dtype != F32:
-        raise UnsupportedError("integer division")
-    return call[0] / call[1]
+    return call[0] / call[1] if call[0].dtype == F32 else _long_division(call)[0]
+
+
+@converts("Mod")
+def _mod(call: Call) -> Node:
+    rest = _long_division(call)[1]
+    if call.get("fmod") or (rest.proven and rest.bounds[0] >= 0):
+        return rest
+    return build.clamp(build.select(rest < 0, rest + call[1], rest), 0, call[1] - 1)
 
 
 @converts("Pow")

@@ -14,6 +14,7 @@ from typing import Any
 import onnx
 import safetensors.torch
 import torch
+from torch.utils._pytree import tree_map
 
 from icosa import nn
 from icosa.frontend.locations import SCOPES
@@ -106,11 +107,16 @@ def _named_examples(module: torch.nn.Module, examples: Any) -> dict[str, torch.T
 def _trace(module: torch.nn.Module, tensors: tuple[torch.Tensor, ...]) -> torch.export.ExportedProgram:
     """Traces with a dynamic batch if the module allows one. An example of one row would freeze it, so it is doubled."""
     with contextlib.suppress(Exception):
-        doubled = tuple(torch.cat([x, x]) if x.shape[:1] == (1,) else x for x in tensors)
+        # Copies, because a dynamic axis is marked on the tensor itself.
+        doubled = tuple(torch.cat([x, x]) if x.shape[:1] == (1,) else x.clone() for x in tensors)
         shapes = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
         for x in doubled:
             shapes[x] = {0: torch.export.Dim.DYNAMIC} if x.ndim else {}
         return torch.export.export(module, doubled, dynamic_shapes=shapes)  # type: ignore[arg-type]
+    with contextlib.suppress(Exception), torch.no_grad():  # one row stands for any batch, if rows are independent
+        rows = tuple(x[:1] for x in tensors)
+        torch.testing.assert_close(module(*rows), tree_map(lambda y: y[:1], module(*tensors)), rtol=1e-3, atol=1e-4)
+        return torch.export.export(module, rows)
     return torch.export.export(module, tensors)
 
 

@@ -50,9 +50,9 @@ def _ranged(program: Program, node: Node, integers: dict[Node, Node]) -> Node:
         return placeholder("", node.type, integers[node.inputs[0]].bounds)
     if node.op == INPUT:
         return placeholder("", node.type, input_range(program, node))
-    if node.op == "top_k":
-        return placeholder("", node.type, (0, node.inputs[0].shape[-1] - 1))
-    return placeholder("", node.type, (-TRUNCATION_LIMIT, TRUNCATION_LIMIT) if node.op == "to_int" else (0, 1))
+    return placeholder(
+        "", node.type, (-TRUNCATION_LIMIT, TRUNCATION_LIMIT) if node.op == "to_int" else node.proven or (0, 1)
+    )
 
 
 def obstacles(program: Program) -> Iterator[tuple[Node, str]]:

@@ -48,7 +48,7 @@ class _Softmax(torch.nn.Module):
         return z.float().softmax(-1)
 
 
-def control(width: int = 88, depth: int = 3) -> nn.Sequential:
+def control(width: int = 80, depth: int = 3) -> nn.Sequential:
     """The same stack as people usually build it, outside the rules: dense maps, sigmoid, SiLU and softmax."""
 
     def linear(inputs: int, outputs: int, bias: bool = False) -> torch.nn.Module:

@@ -1,7 +1,7 @@
 """Trains the lawful model, or its dense control, and prints the held-out bits per byte.
 
 python train.py -o my-checkpoint [--text my.txt] [--steps 2000]
-python train.py -o control-88 --control --width 88
+python train.py -o control --control --width 80
 """
 
 import argparse
@@ -71,7 +71,7 @@ def main() -> None:
     parser.add_argument("-o", "--output", type=Path, required=True, help="the checkpoint folder to write")
     parser.add_argument("--text", type=Path, help="a UTF-8 file (default: the source of Python's standard library)")
     parser.add_argument("--control", action="store_true", help="train the dense control, which breaks the rules")
-    parser.add_argument("--width", type=int, help="channels (default: 256, or 88 for the control)")
+    parser.add_argument("--width", type=int, help="channels (default: 256, or 80 for the control)")
     parser.add_argument("--depth", type=int, default=3)
     parser.add_argument("--keep", type=float, default=0.5, help="the share of its inputs that a map's output reads")
     parser.add_argument("--steps", type=int, default=24_000)
@@ -86,7 +86,7 @@ def main() -> None:
         parser.error("the text is too short: it needs at least 40 characters")
 
     torch.manual_seed(arguments.seed)
-    width = arguments.width or (88 if arguments.control else 256)
+    width = arguments.width or (80 if arguments.control else 256)
     build = models.control if arguments.control else partial(models.lawful, keep=arguments.keep)
     model = build(width, arguments.depth)
     arguments.output.mkdir(parents=True, exist_ok=True)
