@@ -7,9 +7,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from icosa.comparing import parity as parity
     from icosa.compiling import compile as compile
     from icosa.compiling import draft_sheet as draft_sheet
-    from icosa.compiling import parity as parity
     from icosa.ir.errors import IcosaError as IcosaError
     from icosa.linting import lint as lint
     from icosa.linting import show_ir as show_ir
@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from icosa.training.audit import TrainingAudit as TrainingAudit
 
 _API = {
-    "compiling": ("compile", "draft_sheet", "parity"),
+    "comparing": ("parity",),
+    "compiling": ("compile", "draft_sheet"),
     "ir.errors": ("IcosaError",),
     "linting": ("lint", "show_ir"),
     "machine_code": ("audit",),

@@ -42,6 +42,12 @@ class LintFormat(StrEnum):
     SARIF = "sarif"
 
 
+class ParityFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+    HTML = "html"
+
+
 Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx, .pt2 or .ir file, a checkpoint folder, or hf:NAME.")]
 ArtifactPath = Annotated[Path, Argument(metavar="ARTIFACT", help="A file written by `icosa compile`.")]
 Output = Annotated[Path, Option("--output", "-o", help="The file to write.")]
@@ -56,7 +62,9 @@ _COLOURS = {"error[": "bold red", "warning[": "bold yellow", "waived[": "bold cy
 
 
 def _show(report: "Report", style: str = "text") -> None:
-    if style != "text":
+    if style == "html":
+        print(report.to_html().encode("ascii", "xmlcharrefreplace").decode())  # type: ignore[attr-defined]
+    elif style != "text":
         print(json.dumps(report.to_json() if style == "json" else report.to_sarif(), indent=2))
     else:
         from rich.console import Console
@@ -93,7 +101,11 @@ def compile_(
     policy: PolicyName = "lawful",
     strict: Strict = False,
     waive: Waivers = None,
-    snap: Annotated[str, Option(help="nearest, or the published greedy.")] = "nearest",
+    calibration: Annotated[str | None, Option(help="A file, none, or split: a quarter of --data.")] = None,
+    fresh: Annotated[Path | None, Option(help="Rows that played no part in any choice, for a second figure.")] = None,
+    snap: Annotated[str, Option(help="nearest, or the published greedy or single.")] = "nearest",
+    mantissa_bits: Annotated[int, Option(help="0, 1 or 2. Fewer than 2 are for comparison.")] = 2,
+    activations: Annotated[str, Option(help="integer, or icosian to snap the maps' inputs too.")] = "integer",
     style: Style = Format.TEXT,
     factory: Factory = None,
 ) -> None:
@@ -103,6 +115,7 @@ def compile_(
     from icosa.reports import Report, RuleError
 
     options: dict[str, Any] = {"data": data, "sheet": sheet, "policy": policy, "strict": strict, "snap": snap}
+    options |= {"calibration": calibration, "fresh": fresh, "mantissa_bits": mantissa_bits, "activations": activations}
     report: Report
     try:
         with Console(stderr=True).status("starting") as status:
@@ -165,10 +178,10 @@ def parity(
     artifact: ArtifactPath,
     model: Model,
     data: Annotated[Path, _DATA],
-    style: Style = Format.TEXT,
+    style: Annotated[ParityFormat, Option("--format", case_sensitive=False)] = ParityFormat.TEXT,
     factory: Factory = None,
 ) -> None:
-    """Split the export gap into weight rounding and the integer kernel."""
+    """Split the export gap into weight rounding and the integer kernel, and by layer."""
     _show(icosa.parity(artifact, model, data=data, factory=factory), style)
 
 

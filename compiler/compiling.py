@@ -1,44 +1,37 @@
-"""The verbs that compile a float model, or measure it against its artifact."""
+"""The verbs that compile a float model, and draft the sheet for that."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from icosa import calibration as snapping
 from icosa.frontend.source import open_source
 from icosa.geometry import alphabet
+from icosa.geometry.snap import Snap, SnappedMap
 from icosa.ir import files, usage
 from icosa.ir.artifact import Artifact, is_artifact
 from icosa.ir.errors import IcosaError
-from icosa.ir.graph import Program
+from icosa.ir.graph import Node, Program
+from icosa.ir.ops import MAPS
 from icosa.ir.ports import Interface, Port
 from icosa.linting import MODEL_RULES, listed
+from icosa.lowering.maps import ACTIVATIONS
 from icosa.measure import comparators, gap
-from icosa.measure.rows import Data, Rows
+from icosa.measure.layers import Probed
+from icosa.measure.rows import Data, DataLike
 from icosa.pipeline import Pipeline
-from icosa.reports import CompileReport, LintReport, ParityReport, RuleError
+from icosa.reports import CompileReport, LintReport, RuleError
 from icosa.rules import sheet as sheets
 from icosa.rules.catalogue import RULES
 from icosa.rules.findings import Finding
 from icosa.rules.policy import refuses, status
 from icosa.rules.policy_file import load_policy
 from icosa.session import Session, describe
-
-DataLike = files.PathLike | Mapping[str, Any]
-
-
-def _run_float(pipeline: Pipeline, served: Program, rows: Rows | None) -> tuple[comparators.Arrays, str]:
-    """With no rows, it only checks that the model's samples are independent."""
-    ranges = {x.name: x.bounds for x in served.inputs}
-    batched = comparators.takes_batches(pipeline.source, pipeline.simplified, pipeline.shapes or {}, ranges)
-    return comparators.run_source(pipeline.source, pipeline.simplified, batched, rows.inputs) if rows else ({}, "")
-
-
-def _ports(ports: Mapping[str, Port]) -> dict[str, Any]:
-    return {
-        name: {"shape": list(x.node.shape), "type": "float" if x.is_float else "integer"} for name, x in ports.items()
-    }
 
 
 def _check_output(output: files.PathLike) -> None:
@@ -49,112 +42,167 @@ def _check_output(output: files.PathLike) -> None:
         raise IcosaError(f"{path} exists and is not an artifact: it will not be overwritten")
 
 
+def _chosen_snap(method: str, mantissa_bits: int, activations: str) -> Snap:
+    if activations not in ACTIVATIONS:
+        raise IcosaError(f"activations are {' or '.join(ACTIVATIONS)}, not {activations!r}")
+    try:
+        return Snap(method, mantissa_bits)
+    except ValueError as error:
+        raise IcosaError(str(error)) from None
+
+
+def _load(given: DataLike | None, sheet: sheets.Sheet | None, role: str) -> Data | None:
+    """The data given, or else the file that the sheet names for that role."""
+    source = sheet.data_file(role) if given is None and sheet else given
+    return (
+        None
+        if source is None or (isinstance(source, str) and source in (sheets.SPLIT, sheets.NONE))
+        else Data.load(source)
+    )
+
+
+def _sheet_findings(sheet: sheets.Sheet | None, model_hash: str, data: Data | None) -> Iterator[Finding]:
+    if not sheet:
+        yield Finding("no-sheet", "no sheet registers this experiment")
+        return
+    yield from sheet.findings(model_hash, data.sha256() if data else None)
+    if not data:
+        yield Finding("sheet-incomplete", "there is no data, so the export gap is not measured")
+
+
+def _measure(pipeline: Pipeline, program: Program, data: Data) -> dict[str, Any]:
+    """The gap of the real machine code."""
+    session = Session(Artifact(program, {}))
+    rows = data.rows(session.interface)
+    served = session.advance(rows.inputs, rows.steps, rows.streams)
+    trained, comparator = comparators.run_source(pipeline, program, rows)
+    return gap.compare(session.interface, rows, trained, served) | {
+        "comparator": comparator,
+        "saturated": session.saturated,
+    }
+
+
+def _describe_program(program: Program, snaps: Mapping[Node, SnappedMap], options: dict[str, Any]) -> dict[str, Any]:
+    def ports(group: Mapping[str, Port]) -> dict[str, Any]:
+        return {
+            name: {"shape": list(x.node.shape), "type": "float" if x.is_float else "integer"}
+            for name, x in group.items()
+        }
+
+    interface = Interface.of(program)
+    snapped = [
+        {"weights": sheets.array_hash(x.array), "codes": sheets.array_hash(snap.codes)} for x, snap in snaps.items()
+    ]
+    sizes = {
+        "count": sum(node.op in MAPS for node in program.nodes),
+        "blocks": sum(x.codes.size for x in snaps.values()),
+    }
+    return {
+        "inputs": ports(interface.inputs),
+        "outputs": ports(interface.outputs),
+        "states": ports(interface.states),
+        "maps": sizes | {"bits_per_block": alphabet.BITS, **options, "snapped": snapped},
+    }
+
+
 def compile(
     model: Any,
     output: files.PathLike,
     example_inputs: Any = None,
     *,
     data: DataLike | None = None,
+    calibration: DataLike | None = None,
+    fresh: DataLike | None = None,
     sheet: files.PathLike | None = None,
     policy: files.PathLike = "lawful",
     strict: bool = False,
     waive: str | Iterable[str] = (),
     snap: str = "nearest",
+    mantissa_bits: int = 2,
+    activations: str = "integer",
     factory: str | None = None,
     progress: Callable[[str], object] = lambda _: None,
 ) -> CompileReport:
     """Writes the artifact, or raises `RuleError` with every finding and leaves `output` as it was.
 
-    The export gap is measured on `data`, or else on the file that the sheet names.
+    `data`, `calibration` and `fresh` default to the files that the sheet names. `calibration` may also be "none", or
+    "split", the default for the nearest snap, which sets a quarter of `data` aside for it.
     """
-    rules = load_policy(policy, strict, listed(waive))
+    rules, method = load_policy(policy, strict, listed(waive)), _chosen_snap(snap, mantissa_bits, activations)
     _check_output(output)
     registered = sheets.Sheet.load(sheet) if sheet else None
-    data = registered.evaluation if data is None and registered else data
-    held_out = Data.load(data) if data is not None else None
+    roles = {"evaluation": data, "calibration": calibration, "fresh": fresh}
+    held_out, seen, unseen = (_load(given, registered, role) for role, given in roles.items())
+    if calibration is None:
+        splits = snap == "nearest" and not (registered and registered.fields["data.calibration"] == sheets.NONE)
+    else:
+        splits = isinstance(calibration, str) and calibration == sheets.SPLIT
 
     progress("importing the model")
-    pipeline = Pipeline(open_source(model, example_inputs, factory), held_out.shapes if held_out else {})
-    progress("checking the rules")
+    shapes = next((part.shapes for part in (held_out, seen, unseen) if part), {})
+    pipeline = Pipeline(open_source(model, example_inputs, factory), shapes)
     pipeline.require_weights()
-    findings = list(pipeline.findings(rules))
-    model_hash, weights = sheets.weights_hash(pipeline.recognised), usage.weight_counts(pipeline.recognised)
-    if not registered:
-        findings.append(Finding("no-sheet", "no sheet registers this experiment"))
-    else:
-        findings += registered.findings(model_hash, held_out.sha256() if held_out else None)
-        findings += (
-            [] if held_out else [Finding("sheet-incomplete", "there is no data, so the export gap is not measured")]
-        )
+    progress("checking the rules")
+    model_hash = sheets.weights_hash(pipeline.recognised)
+    findings = [*pipeline.findings(rules), *_sheet_findings(registered, model_hash, held_out)]
     if refuses(rules.judge(findings)):
         raise RuleError(LintReport(rules.name, rules.judge(findings, MODEL_RULES), pipeline.judged))
 
     progress("snapping and lowering")
-    lowered = pipeline.lowered(snap)
-    interface = Interface.of(lowered.program)
-    rows = held_out.rows(interface) if held_out else None
-    progress("building and auditing the machine code")
-    session = Session(Artifact(lowered.program, {}))
-    progress("measuring the export gap")
-    served = session.advance(rows.inputs, rows.steps, rows.streams) if rows else {}
-    trained, comparator = _run_float(pipeline, lowered.program, rows)
-    measured, bar = None, registered.bar if registered else rules.bar
-    if rows:
-        measured = gap.compare(interface, rows, trained, served)
-        findings += gap.over_the_bar(measured, bar)
-        measured |= {"comparator": comparator, "saturated": session.saturated}
+    snaps = pipeline.snaps(method)
+    lowered = pipeline.lowered(snaps, activations)
+    interface, inexact, calibrated = Interface.of(lowered.program), snapping.off_the_lattice(snaps), None
+    comparators.takes_batches(pipeline, lowered.program)
+    if inexact and (whole := seen or (held_out if splits else None)):
+        seen, held_out = (seen, held_out) if seen else whole.split(interface)
+        if seen:
+            progress("calibrating the snap")
+            fitted, count = snapping.calibrated_snaps(pipeline.recognised, method, seen.rows(interface), inexact)
+            snaps |= fitted
+            lowered = pipeline.lowered(snaps, activations)
+            calibrated = {"rows": count, "sha256": whole.sha256(), "split": seen is not whole}
+            if seen is whole and any(seen.overlaps(part, interface) for part in (held_out, unseen) if part):
+                raise IcosaError("calibration rows are among the held-out rows: keep them apart, or give only --data")
+
+    progress("building the machine code, and measuring the export gap")
+    Session(Artifact(lowered.program, {}))  # it is audited as it is built
+    bar, gaps = registered.bar if registered else rules.bar, lowered.gaps
+    measured = {
+        name: part and _measure(pipeline, lowered.program, part)
+        for name, part in (("export_gap", held_out), ("fresh_gap", unseen))
+    }
+    findings += [finding for part in measured.values() if part for finding in gap.findings(part, bar)]
+    if held_out and gaps:
+        probed = Probed(pipeline.recognised, snaps, activations)
+        gaps = probed.costed_gaps(probed.run(probed.sample(held_out.rows(interface))))
 
     judged = rules.judge(findings, RULES)
-    maps = [node for node in lowered.program.nodes if node.op == "icosian_map"]
     manifest = {
         "icosa": version("icosa"),
         "status": status(judged),
         "source_sha256": model_hash,
         "policy": rules.name,
         "decisions": rules.decisions,
+        "settings": rules.settings,
         "findings": [finding.to_json() for finding in judged],
         "sheet": registered.record() if registered else None,
-        "inputs": _ports(interface.inputs),
-        "outputs": _ports(interface.outputs),
-        "states": _ports(interface.states),
-        "maps": {
-            "count": len(maps),
-            "blocks": sum(node.inputs[1].size for node in maps),
-            "bits_per_block": alphabet.BITS,
-            "snap": snap,
-        },
-        "weights": weights | {"bytes_read": usage.byte_counts(lowered.program)[0]},
-        "settings": rules.settings,
+        **_describe_program(lowered.program, snaps, {"snap": asdict(method), "activations": activations}),
+        "weights": usage.weight_counts(pipeline.recognised) | {"bytes_read": usage.byte_counts(lowered.program)[0]},
+        "calibration": calibrated,
         "bar": bar,
-        "export_gap": measured,
-        "gaps": lowered.gaps,
+        **measured,
+        "gaps": gaps,
     }
-    artifact = Artifact(lowered.program, manifest)
+    scales = {
+        sheets.array_hash(x.array): np.stack([snap.exponents, snap.gains]).astype(np.int16) for x, snap in snaps.items()
+    }
+    artifact = Artifact(lowered.program, manifest, scales)
     content = artifact.to_bytes()
     report = CompileReport(judged, describe(artifact, len(content)))
     if not report.ok:
         raise RuleError(report)
     files.write_atomically(output, content)
     return report
-
-
-def parity(
-    artifact: files.PathLike, model: Any, example_inputs: Any = None, *, data: DataLike, factory: str | None = None
-) -> ParityReport:
-    """Splits the export gap by a second float comparator: the model with the artifact's snapped weights."""
-    stored, held_out = Artifact.load(artifact), Data.load(data)
-    pipeline = Pipeline(open_source(model, example_inputs, factory), held_out.shapes)
-    if sheets.weights_hash(pipeline.recognised) != stored.manifest["source_sha256"]:
-        raise IcosaError(f"{artifact} was compiled from other weights than those of {pipeline.source.name}")
-    session = Session(stored)
-    rows = held_out.rows(session.interface)
-    served = session.advance(rows.inputs, rows.steps, rows.streams)
-    trained, _ = _run_float(pipeline, stored.program, rows)
-    rounded = pipeline.with_snapped_weights(pipeline.lowered(stored.manifest["maps"]["snap"]))
-    snapped = comparators.run_program(rounded, rows.inputs)
-    pairs = {"weight_rounding": (trained, snapped), "kernel": (snapped, served), "end_to_end": (trained, served)}
-    parts = {name: gap.compare(session.interface, rows, *pair) for name, pair in pairs.items()}
-    return ParityReport(parts, load_policy().judge(gap.over_the_bar(parts["end_to_end"], stored.manifest["bar"])))
 
 
 def draft_sheet(
@@ -174,7 +222,6 @@ def draft_sheet(
     if held_out:
         fields["data.evaluation_sha256"] = held_out.sha256()
     if isinstance(data, str | os.PathLike):
-        fields["data.evaluation"] = Path(
-            os.path.relpath(Path(data).resolve(), Path(output).resolve().parent)
-        ).as_posix()
+        relative = os.path.relpath(Path(data).resolve(), Path(output).resolve().parent)
+        fields["data.evaluation"] = Path(relative).as_posix()
     files.write_atomically(output, sheets.draft(fields).encode(errors="replace"))

@@ -57,4 +57,4 @@ def show_ir(model: Any, example_inputs: Any = None, *, after: str | None = None,
         return Artifact.load(model).text
     pipeline = Pipeline(open_source(model, example_inputs, factory))
     as_given = "import" if isinstance(pipeline.source.model, Program) else "recognise"
-    return print_program(pipeline.after(after or as_given, "nearest"))
+    return print_program(pipeline.after(after or as_given))

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 
 from icosa.frontend.source import Source
-from icosa.geometry.snap import SNAPS
+from icosa.geometry.snap import Snap, SnappedMap, snap_map
 from icosa.ir import usage
 from icosa.ir.errors import IcosaError
-from icosa.ir.graph import CONST, Node, Program, constant
+from icosa.ir.graph import CONST, Node, Program
 from icosa.ir.types import Shape
 from icosa.ir.verify import SERVED, verify, verify_served
 from icosa.lowering.lower import Lowered, lower
@@ -32,7 +32,8 @@ class Pipeline:
     def __init__(self, source: Source, shapes: Mapping[str, Shape] | None = None) -> None:
         self.source, self.shapes = source, shapes
         read = source.read(shapes)
-        self.imported, self.uses = _verified(read.program), read.uses
+        self.imported, self.uses, self._names = _verified(read.program), read.uses, read.names
+        self.batched: bool | None = None  # whether the source takes any batch, once that is known
 
     @cached_property
     def simplified(self) -> Program:
@@ -40,7 +41,19 @@ class Pipeline:
 
     @cached_property
     def recognised(self) -> Program:
-        return _verified(simplify(recognise(self.simplified), "recognise"))
+        return _verified(simplify(self._with_maps, "recognise"))
+
+    @cached_property
+    def _with_maps(self) -> Program:
+        return recognise(self.simplified)
+
+    @cached_property
+    def named(self) -> dict[str, Node]:
+        """The recognised node for each value of the ONNX graph that still has one."""
+        nodes = self._names
+        for program in (self.simplified, self._with_maps, self.recognised):
+            nodes = {name: program.successors[x] for name, x in nodes.items() if x in program.successors}
+        return nodes
 
     @property
     def judged(self) -> Program:
@@ -74,30 +87,25 @@ class Pipeline:
         if missing := next((x for x in self.imported.nodes if x.op == CONST and x.data is None), None):
             raise IcosaError(f"the weights {missing.name} are missing: {self.source.name} only names them")
 
-    def lowered(self, snap: str) -> Lowered:
-        if snap not in SNAPS:
-            raise IcosaError(f"there is no snap {snap!r}: choose from {', '.join(SNAPS)}")
+    def snaps(self, snap: Snap) -> dict[Node, SnappedMap]:
+        """Each map's weights, snapped block by block."""
         if self.imported.stage == SERVED:
             raise IcosaError(f"{self.source.name} is already a served program")
         self.require_weights()
+        weights = dict.fromkeys(node.inputs[1] for node in self.recognised.nodes if node.op == "quaternion_map")
+        return {node: snap_map(node.array, snap) for node in weights}
+
+    def lowered(self, snaps: Mapping[Node, SnappedMap], activations: str = "integer") -> Lowered:
         stuck = [x.attributes["name"] for x in self.recognised.nodes if x.op == "opaque"]
         if stuck := stuck or [node.op for node, _ in obstacles(self.recognised)]:
             raise IcosaError(f"{stuck[0]} cannot be lowered, whatever the policy: `icosa lint` says why")
-        result = lower(self.recognised, snap)
+        result = lower(self.recognised, snaps, activations)
         verify_served(result.program)
         return result
 
-    def after(self, name: str, snap: str) -> Program:
+    def after(self, name: str) -> Program:
         if name not in PASSES:
             raise IcosaError(f"there is no pass {name!r}: choose from {', '.join(PASSES)}")
         if name == "lower":
-            return self.lowered(snap).program
+            return self.lowered(self.snaps(Snap())).program
         return self.imported if name == "import" else self.simplified if name == "simplify" else self.recognised
-
-    def with_snapped_weights(self, lowered: Lowered) -> Program:
-        """The float model, with the weights that the artifact holds."""
-
-        def snapped(node: Node, *_: object) -> Node | None:
-            return constant(lowered.snapped[node].values(), node.name) if node in lowered.snapped else None
-
-        return self.recognised.rewrite("snapped", snapped)

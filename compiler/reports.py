@@ -1,9 +1,10 @@
 """What the verbs return. A report prints as text, and gives the same facts as JSON."""
 
+import io
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -89,6 +90,10 @@ def _summary_lines(manifest: Mapping[str, Any]) -> Iterator[str]:
     yield from _rows("weights read", f"{_weights(weights)}, {weights['bytes_read']:,} bytes a step")
     gap = manifest["export_gap"]
     yield from _rows("export gap", *(_gap_lines(gap) if gap else ["not measured: there was no data"]))
+    if fresh := manifest["fresh_gap"]:
+        yield from _rows("on fresh data", *_gap_lines(fresh))
+    if calibration := manifest["calibration"]:
+        yield from _rows("calibration", f"{counted(calibration['rows'], 'row')}, kept apart from those")
     if gap and gap["saturated"]:
         yield from _rows("saturation", f"{counted(gap['saturated'], 'value')} clamped on those rows")
 
@@ -125,6 +130,21 @@ class RuleError(IcosaError):
         self.report = report
 
 
+def table_lines(rows: Sequence[Sequence[str]], numeric: Container[int]) -> Iterator[str]:
+    """A table under the headings in its first row, and a blank line. With no other row it gives nothing."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    columns = (Column(head, justify="right" if i in numeric else "left") for i, head in enumerate(rows[0]))
+    table = Table(*columns, box=box.MARKDOWN, show_edge=False, pad_edge=False)
+    for row in rows[1:]:
+        table.add_row(*map(printable, row))
+    text = io.StringIO()
+    Console(file=text, width=1000, markup=False, emoji=False, color_system=None).print(table)
+    yield from [*map(str.rstrip, text.getvalue().splitlines()), ""] if rows[1:] else []
+
+
 def _describe_map(node: Node) -> dict[str, Any]:
     weights, attributes = node.inputs[1], node.attributes
     return {
@@ -143,12 +163,7 @@ def _map_table(maps: list[dict[str, Any]]) -> Iterator[str]:
         groups.setdefault((re.sub(r"\d+", "", place), *facts), []).append(place)
     rows: list[tuple[str, ...]] = [("map", "count", "kind", "route", "fan-in", "weights read")]
     rows += [(_common_path(places), str(len(places)), *key[1:-1], f"{key[-1]:,}") for key, places in groups.items()]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows if maps else ():
-        yield "  ".join(
-            cell.rjust(n) if i in (1, 5) else cell.ljust(n) for i, (cell, n) in enumerate(zip(row, widths, strict=True))
-        )
-    yield from [""] * bool(maps)
+    return table_lines(rows, (1, 5))
 
 
 class LintReport(Report):
@@ -197,19 +212,6 @@ class CompileReport(Report):
         return _summary_lines(self.manifest)
 
 
-@dataclass
-class ParityReport(Report):
-    parts: dict[str, dict[str, Any]]
-    findings: list[Finding]
-
-    def facts(self) -> dict[str, Any]:
-        return self.parts
-
-    def summary(self) -> Iterator[str]:
-        for name, gap in self.parts.items():
-            yield from _rows(name.replace("_", " "), *_gap_lines(gap))
-
-
 class AuditReport(Report):
     def __init__(self, target: str, audits: list["Audit"]) -> None:
         self.target, self.audits = target, audits
@@ -240,12 +242,18 @@ def manifest_text(manifest: Mapping[str, Any]) -> str:
     for kind in ("inputs", "outputs", "states"):
         lines += _rows(kind, *(f"{name}: {x['type']} {x['shape']}" for name, x in manifest[kind].items()))
     if sheet := manifest["sheet"]:
-        lines += _rows("sheet", *(f"{name}: {value}" for name, value in sheet.items() if value not in ("", [])))
+        lines += _rows("sheet", *(f"{name}: {value}" for name, value in sheet.items() if value))
     waivers = [f" (waived: {x['waiver']})" * bool(x["waiver"]) for x in manifest["findings"]]
     findings = zip(manifest["findings"], waivers, strict=True)
     lines += _rows("findings", *(f"{x['decision']} {x['rule']}: {x['message']}{waiver}" for x, waiver in findings))
-    for kind, measure in (("snap", "RMS error"), ("table", "error at most"), ("clamp", "")):
+    for kind, measure in (("snap", "RMS weight error"), ("table", "error at most"), ("clamp", "")):
         gaps = [x for x in manifest["gaps"] if x["kind"] == kind]
         errors = [f", {measure} {x['error']:.2%}" if "error" in x else "" for x in gaps]
+        errors = [
+            error
+            + (f", adding {x['output_error']:.2%} to its output" if "output_error" in x else "")
+            + (f", {x['clamped']:,} values clamped" if "clamped" in x else "")
+            for x, error in zip(gaps, errors, strict=True)
+        ]
         lines += _rows(f"{kind}s", *(f"{x['what']}{e}  ({x['where']})" for x, e in zip(gaps, errors, strict=True)))
     return "\n".join(map(printable, lines))

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -67,6 +67,7 @@ def _checksum(content: bytes, span: tuple[int, int]) -> bytes:
 class Artifact:
     program: Program
     manifest: dict[str, Any]
+    extras: dict[str, Array] = field(default_factory=dict)  # tensors that the manifest names, and serving does not need
 
     @cached_property
     def text(self) -> str:
@@ -86,7 +87,7 @@ class Artifact:
 
     def to_bytes(self) -> bytes:
         header = {"checksum": _UNSIGNED, "format": FORMAT, "manifest": self.manifest, "ir": self.text}
-        content = safetensors.numpy.save(self.tensors, {"icosa": json.dumps(header, allow_nan=False)})
+        content = safetensors.numpy.save(self.tensors | self.extras, {"icosa": json.dumps(header, allow_nan=False)})
         start = content.index(_UNSIGNED.encode())
         return content[:start] + _checksum(content, (start, start + 64)) + content[start + 64 :]
 
@@ -109,6 +110,6 @@ class Artifact:
             tensors = safetensors.numpy.load(content)
             program = parse_program(header["ir"], lambda name, type_: _unpack(tensors[f"@{name}"], type_))
             verify_served(program)
-            return Artifact(program, header["manifest"])
+            return Artifact(program, header["manifest"], {name: x for name, x in tensors.items() if name[0] != "@"})
         except (IcosaError, KeyError, ValueError, safetensors.SafetensorError) as error:
             raise IcosaError(f"cannot load {path}: {first_line(error)}") from None

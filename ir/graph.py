@@ -295,6 +295,9 @@ class Program:
     stage: str
     inputs: tuple[Node, ...]
     outputs: Mapping[str, Node]
+    successors: Mapping[Node, Node] = field(
+        default_factory=dict
+    )  # of the nodes of the program that it was rewritten from
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -320,4 +323,4 @@ class Program:
             operands = [new[x] for x in node.inputs]
             with at(node.location):
                 new[node] = rule(node, operands, new) or node.on(operands)
-        return Program(stage, tuple(new[x] for x in self.inputs), {k: new[x] for k, x in self.outputs.items()})
+        return Program(stage, tuple(new[x] for x in self.inputs), {k: new[x] for k, x in self.outputs.items()}, new)

@@ -33,17 +33,17 @@ def scalings(x: Any) -> tuple[Any, Any, Any]:
     return half, half + small, small
 
 
+def dot_terms(root: list[list[int]]) -> list[tuple[int, int, int]]:
+    """The dot product of x with an exact icosian, as terms (which of `scalings`, component of x, sign)."""
+    kinds = {(1, 0): [0], (2, 0): [0, 0], (0, 1): [1], (-1, 1): [2]}
+    return [(kind, c, s) for c, (a, b) in enumerate(root) for s in (1, -1) for kind in kinds.get((s * a, s * b), ())]
+
+
 @cache
 def table_terms() -> list[list[tuple[int, int, int]]]:
-    """For each table entry, its terms as (which of `scalings`, component of x, sign)."""
-    entries: list[list[tuple[int, int, int]]] = [[] for _ in range(TABLE_SIZE)]
-    kinds = {(1, 0): [0], (2, 0): [0, 0], (0, 1): [1], (-1, 1): [2]}
-    for entry, axis in zip(entries, icosians.exact_roots()[icosians.axes()].tolist(), strict=False):
-        for component, (a, b) in enumerate(axis):
-            for sign in (1, -1):
-                real_part = sign * int(icosians.SIGNS[0][component])
-                entry.extend((kind, component, real_part) for kind in kinds.get((sign * a, sign * b), ()))
-    return entries
+    """The terms of each table entry: `Re(A (x) x)` is the dot product with A's conjugate."""
+    conjugates = icosians.exact_roots()[icosians.axes()] * icosians.SIGNS[0][:, None]
+    return [dot_terms(axis) for axis in conjugates.tolist()] + [[]] * (TABLE_SIZE - icosians.AXES)
 
 
 def decode(codes: Array) -> tuple[Array, Array, Array, Array, Array, Array]:

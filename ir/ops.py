@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from icosa.geometry import icosians
-from icosa.ir import kernel
+from icosa.ir import cayley, kernel
 from icosa.ir.errors import IRError
 from icosa.ir.types import F32, I32, ICOSIAN, LIMIT, Array, Attributes, Bounds, Share, Type
 
@@ -299,7 +299,9 @@ _declare("matmul", 2, {}, OTHER, _matmul_type, np.matmul)
 _MAP_ATTRIBUTES: dict[str, type] = {"route": str, "fan_in": Share, "terms": int, "components": int, "masked": int}
 
 
-def _map_type(dtype: str, weight_dtype: str, block: tuple[int, ...]) -> Callable[[Types, Attributes], Type]:
+def _map_type(
+    dtype: str, weight_dtype: str, block: tuple[int, ...], parts: int = 1
+) -> Callable[[Types, Attributes], Type]:
     def infer(types: Types, a: Attributes) -> Type:
         x, weights, route = (t.shape for t in types)
         require([t.dtype for t in types] == [dtype, weight_dtype, I32], f"it takes {dtype}, {weight_dtype} and i32")
@@ -310,7 +312,7 @@ def _map_type(dtype: str, weight_dtype: str, block: tuple[int, ...]) -> Callable
             require(weights[0] % route[0] == 0 and weights[1] == route[1], "its route does not fit its weights")
         else:
             require(route == (x[0], x[1] // 4), "its route does not fit its input")
-        return Type(dtype, (x[0], weights[0] * a["components"]))
+        return Type(dtype, (x[0], weights[0] * a["components"] * parts))
 
     return infer
 
@@ -343,11 +345,21 @@ def _quaternion_map(x: Array, weights: Array, routes: Array, route: str, compone
     return np.asarray(rows.swapaxes(0, 1) @ matrices(weights[0], groups)).swapaxes(0, 1).reshape(*x.shape[:2], -1)
 
 
-def _icosian_bounds(ranges: Ranges, types: Types, a: Attributes) -> Bounds:
+def _check_route(ranges: Ranges, types: Types, a: Attributes) -> None:
     choices = types[0].shape[1] // 4 if a["route"] == "static" else types[1].shape[1]
-    require(magnitude(ranges[0]) <= kernel.INPUT_LIMIT, f"its input may exceed {kernel.INPUT_LIMIT}")
     require(ranges[2][0] >= 0 and ranges[2][1] < choices, "its route may be out of bounds")
+
+
+def _icosian_bounds(ranges: Ranges, types: Types, a: Attributes) -> Bounds:
+    _check_route(ranges, types, a)
+    require(magnitude(ranges[0]) <= kernel.INPUT_LIMIT, f"its input may exceed {kernel.INPUT_LIMIT}")
     largest = 7 * kernel.TERM_LIMIT * types[2].shape[1]
+    return -largest, largest
+
+
+def _cayley_bounds(ranges: Ranges, types: Types, a: Attributes) -> Bounds:
+    _check_route(ranges, types, a)
+    largest = cayley.TERM_LIMIT * types[2].shape[1] << cayley.headroom(types[2].shape[1])
     return -largest, largest
 
 
@@ -361,7 +373,16 @@ _declare(
     _map_meaning(kernel.icosian_map),
     _icosian_bounds,
 )
-MAPS = ("quaternion_map", "icosian_map")
+_declare(
+    "cayley_map",
+    3,
+    _MAP_ATTRIBUTES,
+    OTHER,
+    _map_type(I32, ICOSIAN, (), 2),
+    _map_meaning(cayley.cayley_map),
+    _cayley_bounds,
+)
+MAPS = ("quaternion_map", "icosian_map", "cayley_map")
 
 
 def _no_meaning(*_: Array, name: str, **__: Any) -> Array:

@@ -38,7 +38,7 @@ def verify_served(program: Program) -> None:
             elif node.dtype == ICOSIAN:
                 blocks = alphabet.Blocks.of(node.array)
                 require(max(blocks.g1.max(), blocks.g2.max()) <= alphabet.ZERO, "an index is not an icosian's")
-                require(all(user.op == "icosian_map" for user in program.users[node]), "only a map may read it")
+                require(all(user.op in MAPS for user in program.users[node]), "only a map may read it")
             else:
                 require(-(1 << 31) < node.bounds[0] <= node.bounds[1] < 1 << 31, "it does not fit 32 bits")
         except IRError as error:

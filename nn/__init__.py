@@ -5,7 +5,7 @@ from icosa.nn.containers import Residual, Sequential, Step
 from icosa.nn.layers import Embedding, Gate, GatedUnit, Head, ReLU, RMSNorm, gate, log_score
 from icosa.nn.quaternion import RoutedLinear, TopKLinear, hamilton
 from icosa.nn.recurrent import CausalConv, Recurrence
-from icosa.nn.snapping import harden, snap_weights
+from icosa.nn.snapping import harden, snap_activations, snap_weights
 
 __all__ = [
     "CausalConv",
@@ -27,5 +27,6 @@ __all__ = [
     "load",
     "log_score",
     "save",
+    "snap_activations",
     "snap_weights",
 ]

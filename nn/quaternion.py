@@ -1,5 +1,6 @@
 """Routed quaternion maps. Neither pass, forward or backward, runs a product over all inputs."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -61,6 +62,7 @@ class QuaternionMap(Layer):
         self.quaternion = nn.Parameter(torch.randn(out_features // 4, in_features // 4, 4) / (12 * self.fan_in) ** 0.5)
         self.bias = nn.Parameter(torch.zeros(out_features)) if bias else None
         self.snapped: tuple[float, Tensor] | None = None
+        self.snap_input: Callable[[Tensor], Tensor] | None = None  # of the rows that the product reads
 
     def arguments(self) -> dict[str, Any]:
         return super().arguments() | {"bias": self.bias is not None}
@@ -75,10 +77,13 @@ class QuaternionMap(Layer):
 
     def _blocks(self) -> Tensor:
         blocks = self.routed_blocks()
-        if self.snapped is None:
+        if self.snapped is None or torch.compiler.is_exporting():
             return blocks
         alpha, points = self.snapped
         return blocks + alpha * (points - blocks).detach()  # the gradient passes straight through
+
+    def _input(self, rows: Tensor) -> Tensor:
+        return self.snap_input(rows) if self.snap_input and not torch.compiler.is_exporting() else rows
 
     def _finish(self, y: Tensor, x: Tensor) -> Tensor:
         y = y.reshape(*x.shape[:-1], self.out_features)
@@ -119,7 +124,7 @@ class RoutedLinear(QuaternionMap):
         groups = len(self.route)
         matrices = _expand(self._blocks().reshape(groups, -1, self.fan_in, 4).transpose(1, 2))
         shuffle = _select_blocks if torch.compiler.is_exporting() else _Shuffle.apply
-        rows = shuffle(x.reshape(-1, self.in_features), self.route.flatten())
+        rows = shuffle(self._input(x.reshape(-1, self.in_features)), self.route.flatten())
         y = torch.bmm(rows.unflatten(1, (groups, -1)).transpose(0, 1), matrices)
         return self._finish(y.transpose(0, 1), x)
 
@@ -142,7 +147,7 @@ class TopKLinear(QuaternionMap):
             route = sizes.topk(self.fan_in).indices
         else:
             route = sizes.argsort(dim=-1, descending=True, stable=True)[:, : self.fan_in]
-        chosen = blocks.gather(1, route[..., None].expand(-1, -1, 4)).flatten(1)
+        chosen = self._input(blocks.gather(1, route[..., None].expand(-1, -1, 4)).flatten(1))
         if exporting:  # embedding_bag would export as a Loop
             y = chosen[:, None] @ matrix.view(-1, 4, self.out_features)[route].flatten(1, 2)
         else:

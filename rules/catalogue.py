@@ -149,6 +149,15 @@ RULES = {
             "set bar-relative-rms = 0.25",
         ),
         Rule(
+            "few-rows",
+            "D37",
+            "The export gap was measured on too few rows to judge it: under 16, or under 100 if there are labels.",
+            "give more held-out rows",
+            "sh",
+            f"{_COMPILE} --policy integer --data three-rows.npz",
+            f"{_COMPILE} --policy integer --data rows.npz",
+        ),
+        Rule(
             "sheet-incomplete",
             "D37",
             "A field of the sheet is empty, or no data was given to measure the export gap.",
@@ -160,7 +169,8 @@ RULES = {
         Rule(
             "unreviewed",
             "D37",
-            "The sheet lacks a review by someone other than its author, or the owner's release. "
+            "The sheet lacks a review by someone other than its author, or the owner's release. A review of other "
+            "weights is void. "
             "icosa never fills these in.",
             "have a second person review the sheet, and its owner release it",
             "sh",

@@ -17,12 +17,13 @@ from icosa.ir import files
 from icosa.ir.errors import IcosaError, first_line
 from icosa.ir.graph import Program
 from icosa.ir.ops import MAPS
-from icosa.ir.types import F32, Location
+from icosa.ir.types import F32, Array, Location
 from icosa.rules.catalogue import RULES
 from icosa.rules.findings import Finding
 from icosa.rules.policy import refuses
 
 FORMAT = 1
+SPLIT, NONE, UOR_BAR = "split", "none", "uor-r4"
 # Each field, with its default and what it is for.
 _FIELDS: dict[str, dict[str, tuple[Any, str]]] = {
     "experiment": {
@@ -30,29 +31,34 @@ _FIELDS: dict[str, dict[str, tuple[Any, str]]] = {
         "author": ("", "who wrote this sheet"),
         "controls": ([], "what the model is compared with"),
         "seeds": ([], "the seeds of the runs"),
-        "noise_band": ("", "how far the score moves between seeds"),
+        "noise_band": (0.0, "how far the loss moves between seeds"),
         "cost": ("", "the time and hardware that it takes"),
         "scan": ("", "what icosa.TrainingAudit found in the float module's training"),
     },
     "model": {"sha256": ("", "of the canonical weights")},
     "data": {
-        "calibration": ("none", "icosa needs no calibration rows"),
+        "calibration": (SPLIT, "a file, none, or split: a quarter of the evaluation file is set aside"),
         "evaluation": ("", "the held-out file, relative to this sheet"),
         "evaluation_sha256": ("", "of its rows; leave it empty to accept any"),
-        "fresh": ("", "data that played no part in any choice"),
+        "fresh": ("", "a file that played no part in any choice"),
     },
     "bar": {
+        "kind": ("icosa", "or uor-r4, which holds rows lost against rows gained, and the loss within the noise band"),
         "loss": (0.02, "the served loss may be this share above the float loss"),
         "top1": (0.01, "the served top-1 accuracy may be this much lower"),
         "relative_rms": (0.25, "the error allowed when there are no labels"),
     },
     "outcomes": {"pass": ("", "what follows if the bar is met"), "fail": ("", "and if it is not")},
-    "review": {"by": ("", "someone other than the author")},
+    "review": {"by": ("", "someone other than the author"), "sha256": ("", "of the weights that they reviewed")},
     "release": {"by": ("", "the owner")},
 }
-_NOT_REQUIRED = ("data.evaluation_sha256", "review.by", "release.by")
+_NOT_REQUIRED = ("data.evaluation_sha256", "review.by", "review.sha256", "release.by")
 _PLAIN_NUMBERS = (0, 0.5, 1, 2)  # exporters add and drop these as they spell an op
-DEFAULT_BAR: dict[str, float] = {name: default for name, (default, _) in _FIELDS["bar"].items()}
+
+
+def array_hash(values: Array) -> str:
+    """Names one tensor by its values."""
+    return hashlib.sha256(np.ascontiguousarray(values + 0).data).hexdigest()[:16]  # -0 becomes 0
 
 
 def weights_hash(program: Program) -> str:
@@ -132,19 +138,24 @@ class Sheet:
                     if (name := f"{section}.{key}".rstrip(".")) not in defaults:
                         raise ValueError(f"there is no field {name}")
                     fields[name] = _checked(name, value, defaults[name])
+            if fields["bar.kind"] not in ("icosa", UOR_BAR):
+                raise ValueError(f"bar.kind must be icosa or {UOR_BAR}")
         except (ValueError, RecursionError) as error:
             raise IcosaError(f"{path} is not a valid sheet: {first_line(error)}") from None
         return Sheet(Path(path), fields)
 
     @property
-    def bar(self) -> dict[str, float]:
-        return {name: self.fields[f"bar.{name}"] for name in DEFAULT_BAR}
+    def bar(self) -> dict[str, Any]:
+        return {name: self.fields[f"bar.{name}"] for name in _FIELDS["bar"]} | {
+            "noise_band": self.fields["experiment.noise_band"]
+        }
 
-    @property
-    def evaluation(self) -> Path | None:
-        """The file that the sheet names, if it is there."""
-        path = self.path.parent / self.fields["data.evaluation"]
-        return path if os.path.isfile(path) else None  # noqa: PTH113 (it is False for a name that is too long)
+    def data_file(self, role: str) -> Path | None:
+        """The file that a field of `data` names. One with no file suffix only describes the data."""
+        name = self.fields[f"data.{role}"]
+        path = self.path.parent / name
+        named = name not in (SPLIT, NONE) and os.path.isfile(path)  # noqa: PTH113 (it is False for a name that is too long)
+        return path if named or name.lower().endswith((".npz", ".txt")) else None
 
     def record(self) -> dict[str, Any]:
         """The fields as an artifact keeps them, with no absolute path."""
@@ -162,9 +173,13 @@ class Sheet:
         failed = re.match(r"failed \((.*?)\):", fields["experiment.scan"])
         for rule in filter(RULES.__contains__, failed[1].split(", ") if failed else ()):
             yield Finding(rule, "the sheet's scan of training found this rule broken", place)
-        if empty := [name for name, value in fields.items() if value in ("", []) and name not in _NOT_REQUIRED]:
+        if empty := [
+            name for name, value in fields.items() if not value and name not in _NOT_REQUIRED and "bar." not in name
+        ]:
             yield Finding("sheet-incomplete", f"the sheet leaves {len(empty)} fields empty", place, ", ".join(empty))
         reviewed = fields["review.by"].casefold() not in ("", fields["experiment.author"].casefold())
         lacks = ["review by a second person"] * (not reviewed) + ["release"] * (not fields["release.by"])
-        if lacks:
+        if reviewed and fields["review.sha256"].lower() != model_hash:
+            yield Finding("unreviewed", "the review is of other weights, so it and the release are void", place)
+        elif lacks:
             yield Finding("unreviewed", f"the sheet has no {' and no '.join(lacks)}", place)

@@ -85,6 +85,14 @@ def relative_error(found, expected):
     return np.linalg.norm(found.astype(float) - expected) / np.linalg.norm(expected.astype(float))
 
 
+def completed(draft, reviewer, reviewed):
+    """A draft sheet by A with every field filled in."""
+    edits = {'author = ""': 'author = "A"', '\nsha256 = ""': f'\nsha256 = "{reviewed}"', '""': f'"{reviewer}"'}
+    for old, new in (edits | {"[]": "[1]", "noise_band = 0.0": "noise_band = 0.01"}).items():
+        draft = draft.replace(old, new)
+    return draft
+
+
 def broken_rules(report):
     return sorted({finding.rule for finding in report.findings})
 

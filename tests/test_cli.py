@@ -52,6 +52,7 @@ def test_the_whole_path_on_arrays(run):
     assert np.ldexp(raw["y"], raw["y.exponent"]).tolist() == [[1, 0, 3, 4.5]]
     parity = json.loads(run("parity r.icosa relu.onnx --data x.npz --format json")[1])
     assert {"weight_rounding", "kernel", "end_to_end"} <= parity.keys()
+    assert run("parity r.icosa relu.onnx --data x.npz --format html")[1].startswith("<!doctype html>")
     assert json.loads(run("inspect r.icosa --format json")[1])["status"] == "candidate"
     assert "no float, multiply, divide" in run("audit r.icosa")[1]
     assert "= max %x, 0.0" in run("ir relu.onnx")[1]

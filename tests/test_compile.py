@@ -7,7 +7,7 @@ import onnx
 import pytest
 import safetensors
 import torch
-from support import Graph, Module, broken_rules, relative_error
+from support import Graph, Module, broken_rules, completed, relative_error
 
 import icosa
 from icosa import nn
@@ -46,7 +46,7 @@ def refusal(model, output, **options):
 
 
 def test_a_draft_sheet_gives_a_candidate_whose_gap_is_the_real_artifacts(files):
-    manifest, x = icosa.inspect(files / "m.icosa"), np.load(files / "rows.npz")["x"]
+    manifest, x = icosa.inspect(files / "m.icosa"), np.load(files / "rows.npz")["x"][np.arange(300) % 4 < 3]
     assert manifest["status"] == "candidate"
     assert [finding["rule"] for finding in manifest["findings"]] == ["sheet-incomplete", "unreviewed"]
     assert manifest["export_gap"]["comparator"] == "ONNX Runtime"
@@ -60,7 +60,12 @@ def test_scores_with_labels_are_those_of_the_two_models(files, tmp_path):
     x = np.load(files / "rows.npz")["x"]
     weights = classifier()(torch.from_numpy(x)).detach()
     labels = weights.argmax(-1)
-    options = {"data": {"x": x, "labels": labels}, "policy": "integer", "waive": "export-gap:an untrained model"}
+    options = {
+        "data": {"x": x, "labels": labels},
+        "policy": "integer",
+        "calibration": "none",
+        "waive": "export-gap:an untrained model",
+    }
     gap = icosa.compile(files / "m.onnx", tmp_path / "m.icosa", **options).manifest["export_gap"]
     served = torch.from_numpy(icosa.load(tmp_path / "m.icosa").run({"x": x})["output"])
     for side, outputs in (("before", weights), ("after", served)):
@@ -86,15 +91,17 @@ def test_d37_refusals_leave_the_output_as_it_was(files, tmp_path):
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"earlier"]
 
 
-def test_a_full_sheet_with_a_second_persons_review_releases(files, tmp_path):
-    fields = [('author = ""', 'author = "A"'), ("[]", "[1]"), ('evaluation = "', 'evaluation = "./')]
-    own, other = (edited_sheet(files, *fields, ('""', f'"{name}"')).read_text() for name in "aB")
-    for text, status in ((own, "candidate"), (other, "released")):
+def test_only_a_second_persons_review_of_these_weights_releases(files, tmp_path):
+    weights = icosa.inspect(files / "m.icosa")["source_sha256"]
+    for reviewer, reviewed, status in (
+        ("a", weights, "candidate"),
+        ("B", "0" * 64, "candidate"),
+        ("B", weights, "released"),
+    ):
+        text = completed((files / "sheet.toml").read_text(), reviewer, reviewed)
         (files / "edited.toml").write_text("\ufeff" + text, newline="\r\n")
-        assert (
-            icosa.compile(files / "m.onnx", tmp_path / "m.icosa", sheet=files / "edited.toml").manifest["status"]
-            == status
-        )
+        report = icosa.compile(files / "m.onnx", tmp_path / "m.icosa", sheet=files / "edited.toml")
+        assert report.manifest["status"] == status
 
 
 @pytest.mark.parametrize(

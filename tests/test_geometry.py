@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.spatial import KDTree
 
-from icosa.geometry import alphabet, icosians, snap
+from icosa.geometry import alphabet, feedback, icosians, nearest, snap
 
 
 def golden_product(p, q):
@@ -54,20 +54,46 @@ def test_axes_and_signs_give_every_icosian():
 
 
 def test_nearest_icosian_equals_brute_force(gaussian):
-    found = snap.nearest_icosian(gaussian)
-    assert np.array_equal(found, (gaussian @ icosians.roots().T).argmax(-1))
+    found = nearest.nearest_icosian(np.ascontiguousarray(gaussian.T, np.float32))
+    cosines = gaussian @ icosians.roots().T
+    assert np.allclose(cosines[np.arange(len(found)), found], cosines.max(-1))
     assert degrees(gaussian, icosians.roots()[found]).mean() == pytest.approx(14.75, abs=0.06)
 
 
 def test_greedy_snap_has_the_published_angle(gaussian):
-    assert degrees(gaussian, snap.greedy(gaussian).values()).mean() == pytest.approx(4.73, abs=0.02)
+    assert degrees(gaussian, snap.Snap("greedy")(gaussian).values()).mean() == pytest.approx(4.73, abs=0.02)
 
 
-def test_default_snap_finds_the_nearest_point(gaussian):
-    q = gaussian[np.linalg.norm(gaussian, axis=-1) > 0.4][:50_000]
-    g1, g2, m, e = np.indices((120, 121, 4, 7)).reshape(4, -1)
-    distances = KDTree(alphabet.Blocks(g1, g2, m, e - 3).values()).query(q)[0]
-    assert np.allclose(np.linalg.norm(snap.nearest(q).values() - q, axis=-1), distances)
+@pytest.mark.parametrize(("method", "bits"), [("nearest", 2), ("nearest", 1), ("nearest", 0), ("single", 2)])
+def test_snaps_find_the_nearest_point(gaussian, method, bits):
+    q = gaussian[np.linalg.norm(gaussian, axis=-1) > 0.4][:30_000]
+    g1, g2, m, e = np.indices((120, 121 if method == "nearest" else 1, 2**bits, 7)).reshape(4, -1)
+    distances = KDTree(alphabet.Blocks(g1, 120 - g2, m << 2 - bits, e - 3).values()).query(q)[0]
+    found = np.linalg.norm(snap.Snap(method, bits)(q).values() - q, axis=-1)
+    assert (found**2 - distances**2 <= 2e-5 * (q**2).sum(-1)).all()
+
+
+@pytest.mark.parametrize("components", [4, 1])
+def test_feedback_lowers_the_error_of_outputs_on_new_inputs(components):
+    rng = np.random.default_rng(2)
+    weights, mixing = rng.normal(size=(24, 20, 4)), rng.normal(size=(2, 80, 80)) * np.arange(1, 81)[:, None] ** -1.0
+    weights[:, 3] = 0
+    seen, unseen = (rng.normal(size=(2, 3000, 80)) @ mixing for _ in range(2))
+
+    def error(snapped):
+        change = (snapped.values() - weights).reshape(2, 12, 1, 20, 4)
+        return np.linalg.norm(icosians.hamilton(change, unseen.reshape(2, 1, -1, 20, 4)).sum(3)[..., :components])
+
+    calibrated = feedback.snap_with_feedback(*feedback.least_squares(weights, seen, seen, components), snap.Snap())
+    assert error(calibrated) < 0.6 * error(snap.snap_map(weights))
+    assert not calibrated.values()[:, 3].any()
+
+
+def test_refitting_makes_up_for_inputs_that_arrive_changed():
+    rng = np.random.default_rng(3)
+    weights, trained = rng.normal(size=(6, 5, 4)), rng.normal(size=(1, 5000, 20))
+    refitted, _ = feedback.least_squares(weights, trained, 0.8 * trained, 4)
+    assert np.allclose(refitted, weights / 0.8, rtol=0.01, atol=0.01)
 
 
 def test_points_of_the_alphabet_snap_to_themselves():

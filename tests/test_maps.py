@@ -103,7 +103,8 @@ def check_map(tmp_path, model, example, expected, says, findings):
     assert relative_error(run(pipeline.recognised), expected) < 1e-5
     icosa.compile(model, tmp_path / "m.icosa", example, policy="integer")
     (served,) = icosa.load(tmp_path / "m.icosa").run({"x": x}).values()
-    assert relative_error(served, run(pipeline.with_snapped_weights(pipeline.lowered("nearest")))) < 0.01
+    parity = icosa.parity(tmp_path / "m.icosa", model, example, data={"x": x}).to_json()
+    assert parity["kernel"]["relative_rms"] < 0.01
     assert relative_error(served, expected) < 0.11
     assert_backends_agree(tmp_path / "m.icosa", {"x": x[:2]})
 
@@ -217,15 +218,3 @@ def test_outputs_of_very_different_sizes_keep_their_precision(tmp_path, rng):
     model = g.save(tmp_path / "m.onnx", g.Div(g.Relu(y), scales.repeat(4)))
     report = icosa.compile(model, tmp_path / "m.icosa", policy="integer", data={"x": rng.normal(size=(50, 64))})
     assert report.manifest["export_gap"]["relative_rms"] < 0.11
-
-
-def test_the_greedy_snap_is_an_option_and_is_worse(tmp_path, rng):
-    g, data = Graph(), {"x": rng.normal(size=(64, 256))}
-    model = g.save(tmp_path / "m.onnx", g.MatMul(g.input("x", 256), expanded(routed(64, 64))))
-    errors = [
-        icosa.compile(model, tmp_path / "m.icosa", data=data, policy="integer", snap=snap).manifest["export_gap"][
-            "relative_rms"
-        ]
-        for snap in ("nearest", "greedy")
-    ]
-    assert errors == pytest.approx([0.083, 0.107], abs=0.006)

@@ -3,13 +3,14 @@
 import json
 import re
 import sys
+import tomllib
 from pathlib import Path
 
 import jsonschema
 import numpy as np
 import pytest
 import torch
-from support import Graph, Module, broken_rules, expanded
+from support import Graph, Module, broken_rules, completed, expanded
 
 import icosa
 from icosa import cli
@@ -128,9 +129,8 @@ def samples(tmp_path_factory):
     np.savez(folder / "rows.npz", x=rng.normal(size=(50, 8)))
     icosa.draft_sheet(folder / "model.onnx", folder / "draft.toml", data=folder / "rows.npz")
     draft = (folder / "draft.toml").read_text()
-    (folder / "full.toml").write_text(
-        draft.replace('author = ""', 'author = "A"').replace('""', '"B"').replace("[]", "[1]")
-    )
+    (folder / "full.toml").write_text(completed(draft, "B", tomllib.loads(draft)["model"]["sha256"]))
+    np.savez(folder / "three-rows.npz", x=rng.normal(size=(3, 8)))
     return folder
 
 

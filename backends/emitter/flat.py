@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from icosa.backends.emitter.exact_set import CayleyKernel
 from icosa.backends.emitter.maps import MapKernel
 from icosa.ir.build import positions
 from icosa.ir.graph import CONST, INPUT, Node, Program
+from icosa.ir.ops import MAPS
 from icosa.ir.types import Array, Shape
 
 COPY, READ, REDUCE, CONCAT, TOP_K, MAP = "copy", "read", "reduce", "concat", "top_k", "map"
@@ -97,8 +99,8 @@ class Flattened:
             return self.add(CONCAT, node.size, *map(self.views.__getitem__, node.inputs)).moved((-1,), lambda _: order)
         if node.op == "top_k":
             return self.add(TOP_K, node.size, self.whole(first), k=node.attributes["k"])
-        if node.op == "icosian_map":
-            kernel = self.kernel(node)
+        if node.op in MAPS:
+            kernel = CayleyKernel(node) if node.op == "cayley_map" else self.kernel(node)
             operands = [first] if kernel.static else [first, node.inputs[2]]
             result = self.add(MAP, first.shape[0] * kernel.row_size, *map(self.whole, operands), kernel=kernel)
             return result.moved((-1, kernel.row_size), lambda index: index[:, kernel.places])

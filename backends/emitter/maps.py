@@ -1,7 +1,8 @@
 """What the icosian map kernels share, and the scalar one, which serves portable CPUs and CUDA threads."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 
@@ -43,6 +44,25 @@ class MapKernel(ABC):
         self.blocks, self.fan_in, self.codes = x.shape[1] // 4, route.shape[1], codes.array
         self.route = route.array if self.static else np.arange(self.fan_in)[None]
 
+    def terms_of(
+        self, machine: Machine, constant: AddConstant, route: Memory, words: Array, stride: int
+    ) -> Callable[[Value], AbstractContextManager[tuple[Value, Value]]]:
+        """A loop over the words of one output, each with the number of its input block times `stride`."""
+        outputs, choices = words.shape
+        # Threads read adjacent words together; one thread reads its output's words in turn.
+        across, along = (1, outputs) if machine.threads > 1 else (choices, 1)
+        weights = constant(words.T if machine.threads > 1 else words)
+        blocks = constant((self.route * stride).astype(np.int32))
+        route_starts = constant((np.arange(outputs) // (outputs // len(self.route)) * self.fan_in).astype(np.int32))
+
+        @contextmanager
+        def terms(j: Value) -> Iterator[tuple[Value, Value]]:
+            own, offsets, cursor = weights + j.times(across), blocks + route_starts.load(j), Variable(j & 0)
+            with machine.code.loop(self.fan_in) as k:
+                yield own.load(cursor.advance(along) if self.static else route.load(k).times(along)), offsets.load(k)
+
+        return terms
+
     @abstractmethod
     def emit(
         self, machine: Machine, constant: AddConstant, x: Memory, route: Memory, y: Memory, scratch: Memory
@@ -72,25 +92,19 @@ class ScalarKernel(MapKernel):
     def emit(
         self, machine: Machine, constant: AddConstant, x: Memory, route: Memory, y: Memory, scratch: Memory
     ) -> None:
-        code, tables, (outputs, choices) = machine.code, scratch.of(16), self.codes.shape
+        code, tables = machine.code, scratch.of(16)
         machine.sweep(self.blocks, lambda k, _: self._build_table(x + (k << 2), tables + k.times(self._TABLE)), 1)
         machine.barrier()
 
         first, second, negative, opposed, m, shift = kernel.decode(self.codes)
         signs = negated_components(first), negated_components(second) ^ 15 * opposed
         words = bit_fields((first, 6), (second, 6), (shift, 4), (m, 2), (negative, 1), (signs[0], 4), (signs[1], 4))
-        # Threads read adjacent words together; one thread reads its output's words in turn.
-        across, along = (1, outputs) if machine.threads > 1 else (choices, 1)
-        weights = constant(words.T if machine.threads > 1 else words)
-        table_offsets = constant((self.route * self._TABLE).astype(np.int32))
-        route_starts = constant((np.arange(outputs) // (outputs // len(self.route)) * self.fan_in).astype(np.int32))
+        read_terms = self.terms_of(machine, constant, route, words, self._TABLE)
 
         def output(j: Value, _: int) -> None:
             sums = [Variable(code.constant(0)) for _ in range(self.components)]
-            own, offsets, cursor = weights + j.times(across), table_offsets + route_starts.load(j), Variable(j & 0)
-            with code.loop(self.fan_in) as k:
-                word = own.load(cursor.advance(along) if self.static else route.load(k).times(along))
-                table = tables + offsets.load(k)
+            with read_terms(j) as (word, offset):
+                table = tables + offset
                 for c, total in enumerate(sums):
                     v1, v2 = (table.load((word >> 6 * g) & 63 ^ c).resized(32) for g in range(2))
                     v1, v2 = (word.has_bit(bit + c).choose(-v, v) for bit, v in ((19, v1), (23, v2)))
@@ -102,4 +116,4 @@ class ScalarKernel(MapKernel):
             for c, total in enumerate(sums):
                 y.store(j.times(self.components) + c, total.value)
 
-        machine.sweep(outputs, output, 1)
+        machine.sweep(len(words), output, 1)

@@ -41,6 +41,7 @@ Opsets = Mapping[str, int]
 class Imported:
     program: Program
     uses: list[tuple[str, str, Location]]  # each ("op", name) and ("dtype", name) in the source
+    names: dict[str, Node]  # the values of the main graph
 
 
 def _opsets(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
@@ -68,6 +69,7 @@ class _Importer:
         self.batch_axes = [value.type.tensor_type.shape.dim[:1] for value in model.graph.input]
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self.uncertain: set[Node] = set()  # values whose shapes follow from a guess
+        self.names: dict[str, Node] = {}
         self.element_types: dict[Node, int] = {}
         self.uses: list[tuple[str, str, Location]] = []
 
@@ -83,6 +85,7 @@ class _Importer:
             scope[tensor.name] = self.typed(weights, tensor.data_type, Location(self.file, 0, tensor.name))
         inner = ChainMap(scope, outer) if outer else scope
         self.nodes(graph.node, inner, opsets, located=not self.depth)
+        self.names = {name: x for name, x in scope.items() if isinstance(x, Node)}  # the main graph ends last
         return [self.look_up(value.name, inner) for value in graph.output]
 
     def nodes(self, nodes: Iterable[onnx.NodeProto], scope: Scope, opsets: Opsets, located: bool) -> None:
@@ -210,4 +213,4 @@ def import_model(model: onnx.ModelProto, shapes: Mapping[str, Shape], file: str,
         with at(Location(file, 0, value.name)):
             plain = isinstance(x, Node)
             outputs[value.name] = x if plain else stand_in(tensors_in([x]), Type(F32, ()), "a sequence", "unsupported")
-    return Imported(Program("import", tuple(inputs), outputs), importer.uses)
+    return Imported(Program("import", tuple(inputs), outputs), importer.uses, importer.names)

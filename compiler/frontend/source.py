@@ -41,7 +41,7 @@ class Source:
     def read(self, known: Mapping[str, Shape] | None = None, batch: int = 1) -> Imported:
         """Float IR for `batch` samples. Other dynamic sizes come from `known` shapes, or with None from a stand-in."""
         if isinstance(self.model, Program):
-            return Imported(self.model, [])
+            return Imported(self.model, [], {})
         shapes = {}
         for value in graph_inputs(self.model.graph):
             dims = declared_shape(value)

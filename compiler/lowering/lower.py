@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from icosa.geometry import alphabet
-from icosa.geometry.snap import SnappedMap, snap_map
+from icosa.geometry.snap import SnappedMap
 from icosa.ir import build, ports
 from icosa.ir.chains import Chain, chain_sources
 from icosa.ir.errors import IcosaError
@@ -21,6 +20,7 @@ from icosa.lowering.maps import lower_map
 from icosa.lowering.scaled import Scaled
 from icosa.passes.simplify import simplify
 
+CLAMPED = ".clamped."
 TABLE_BITS = 15  # of the magnitude of an embedding's entries
 _FUNCTIONS = frozenset({"sqrt", "exp", "log", "tanh", "sigmoid", "softplus", "erf", "sin", "cos", "atan", "asinh"})
 
@@ -28,7 +28,6 @@ _FUNCTIONS = frozenset({"sqrt", "exp", "log", "tanh", "sigmoid", "softplus", "er
 @dataclass
 class Lowered:
     program: Program = field(init=False)
-    snapped: dict[Node, SnappedMap] = field(default_factory=dict)  # by float weights
     gaps: list[dict[str, Any]] = field(default_factory=list)
 
 
@@ -65,16 +64,16 @@ def _feedback(program: Program) -> set[Node]:
 
 
 class _Lowering:
-    def __init__(self, program: Program, snap: str) -> None:
-        self.program, self.snap, self.result = program, snap, Lowered()
+    def __init__(self, program: Program, snaps: Mapping[Node, SnappedMap], activations: str) -> None:
+        self.program, self.snaps, self.activations, self.result = program, snaps, activations, Lowered()
         self.floats: dict[Node, Scaled] = {}
         self.integers: dict[Node, Node] = {}
         self.inputs: list[Node] = []
-        self.saturated: list[Node] = []
+        self.saturated: dict[str, Node] = {}
         self.fitted: dict[Hashable, tables.Table | None] = {}
         self.feedback, self.sources = _feedback(program), chain_sources(program)
 
-    def run(self) -> Lowered:
+    def run(self, count_each: bool) -> Lowered:
         for node in self.program.nodes:
             if node not in self.sources:
                 for operand in node.inputs:
@@ -88,7 +87,10 @@ class _Lowering:
         if self.saturated:
             count = placeholder(ports.SATURATED, Type(I32, ()), (0, LIMIT))
             self.inputs.append(count)
-            outputs[f"next_{count.name}"] = reduce(lambda a, b: build.minimum(a + b, LIMIT), self.saturated, count)
+            outputs[f"next_{count.name}"] = reduce(
+                lambda a, b: build.minimum(a + b, LIMIT), self.saturated.values(), count
+            )
+        outputs |= self.saturated if count_each else {}
         self.result.program = simplify(Program(SERVED, tuple(self.inputs), outputs), SERVED)
         return self.result
 
@@ -127,13 +129,15 @@ class _Lowering:
         self.result.gaps.append({"kind": kind, "what": what, "where": str(node.location), **measured})
 
     def count(self, flags: Node) -> None:
-        self.saturated.append(build.reshape(build.reduce_sum(flags, range(len(flags.shape)))))
+        """Of the gap that was recorded last."""
+        total = build.reshape(build.reduce_sum(flags, range(len(flags.shape))))
+        self.saturated[f"{CLAMPED}{len(self.result.gaps) - 1}"] = total
 
     def clamped(self, x: Node, low: int, high: int, node: Node, what: str) -> Node:
         inside = build.clamp(x, low, high)
         if inside is not x:
-            self.count(1 - make("equal", inside, x))
             self.record("clamp", node, f"{what} is kept from {low} to {high}")
+            self.count(1 - make("equal", inside, x))
         return inside
 
     def index(self, node: Node, size: int) -> Node:
@@ -188,15 +192,11 @@ class _Lowering:
 
     def map(self, node: Node) -> Scaled:
         x, weights, _ = node.inputs
-        if weights in self.result.snapped:
-            snapped = self.result.snapped[weights]
-        else:
-            snapped = self.result.snapped[weights] = snap_map(weights.array, self.snap)
-            size = float(np.linalg.norm(weights.array.astype(float))) or 1.0
-            error = float(np.linalg.norm(snapped.values() - weights.array)) / size
-            self.record("snap", node, f"{weights.name}: {snapped.codes.size} blocks at {alphabet.BITS} bits", error)
-        choices = weights.shape[1] if node.attributes["route"] == "dynamic" else x.shape[1] // 4
-        return lower_map(node, self.floats[x], self.index(node, choices), snapped)
+        snapped = self.snaps[weights]
+        route = self.index(node, weights.shape[1] if node.attributes["route"] == "dynamic" else x.shape[1] // 4)
+        what = f"{weights.name}: {snapped.codes.size} blocks" + ", and its inputs" * (self.activations == "icosian")
+        self.record("snap", node, what, snapped.error(weights.array))
+        return lower_map(node, self.floats[x], route, snapped, self.activations)
 
     def read(self, node: Node) -> Scaled | Node:
         x, axis = node.inputs[0], node.attributes["axis"]
@@ -267,6 +267,9 @@ class _Lowering:
         return {name: x.m, name + ports.EXPONENT: e}
 
 
-def lower(program: Program, snap: str) -> Lowered:
-    """The program must have no opaque op, no missing weights and none of the `obstacles`."""
-    return _Lowering(_prepare(program), snap).run()
+def lower(program: Program, snaps: Mapping[Node, SnappedMap], activations: str, count_each: bool = False) -> Lowered:
+    """The program must have no opaque op, no missing weights and none of the `obstacles`.
+
+    `snaps` holds each map's weights. With `count_each`, the values that gap n clamps are counted in an output.
+    """
+    return _Lowering(_prepare(program), snaps, activations).run(count_each)

@@ -12,13 +12,15 @@ from icosa.frontend.tensors import graph_inputs, numpy_type
 from icosa.ir.errors import IcosaError
 from icosa.ir.graph import Program, evaluate
 from icosa.ir.types import F32, Array, Bounds, Shape
+from icosa.measure.rows import Rows
+from icosa.pipeline import Pipeline
 
 Arrays = dict[str, Array]
 Step = Callable[[Arrays], Arrays]  # over a leading axis of streams
 _BATCH = 64
 
 
-def _drive(program: Program, step: Step, inputs: Mapping[str, Array]) -> Arrays:
+def drive(program: Program, step: Step, inputs: Mapping[str, Array]) -> Arrays:
     steps, streams = next(iter(inputs.values())).shape[:2]
     following = {f"next_{x.name}": x for x in program.states}
     names = [name for name in program.outputs if name not in following]
@@ -46,7 +48,7 @@ def _numpy_step(program: Program) -> Step:
     return step
 
 
-def _onnx_step(model: onnx.ModelProto, folder: Path, program: Program, batched: bool) -> Step:
+def onnx_step(model: onnx.ModelProto, folder: Path, program: Program, batched: bool) -> Step:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -73,19 +75,27 @@ def _onnx_step(model: onnx.ModelProto, folder: Path, program: Program, batched: 
 
 
 def run_program(program: Program, inputs: Mapping[str, Array]) -> Arrays:
-    return _drive(program, _numpy_step(program), inputs)
+    return drive(program, _numpy_step(program), inputs)
 
 
-def run_source(source: Source, program: Program, batched: bool, inputs: Mapping[str, Array]) -> tuple[Arrays, str]:
+def run_source(pipeline: Pipeline, served: Program, rows: Rows) -> tuple[Arrays, str]:
     """The trained model's outputs and what computed them: ONNX Runtime, unless it has no kernel for the model."""
+    source, program, batched = pipeline.source, pipeline.simplified, takes_batches(pipeline, served)
     if isinstance(source.model, onnx.ModelProto):
         with suppress(Exception):  # its errors share no base class
-            return _drive(program, _onnx_step(source.model, source.folder, program, batched), inputs), "ONNX Runtime"
-    return run_program(program, inputs), "NumPy"
+            return drive(program, onnx_step(source.model, source.folder, program, batched), rows.inputs), "ONNX Runtime"
+    return run_program(program, rows.inputs), "NumPy"
 
 
-def takes_batches(source: Source, program: Program, shapes: Mapping[str, Shape], ranges: Mapping[str, Bounds]) -> bool:
+def takes_batches(pipeline: Pipeline, served: Program) -> bool:
     """Whether the source takes any batch. It refuses one whose samples affect each other, as each is served alone."""
+    if pipeline.batched is None:
+        ranges = {x.name: x.bounds for x in served.inputs}
+        pipeline.batched = _try_a_batch(pipeline.source, pipeline.simplified, pipeline.shapes or {}, ranges)
+    return pipeline.batched
+
+
+def _try_a_batch(source: Source, program: Program, shapes: Mapping[str, Shape], ranges: Mapping[str, Bounds]) -> bool:
     if not source.batched:
         return False
     rng, count = np.random.default_rng(0), 3

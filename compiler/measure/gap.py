@@ -1,5 +1,6 @@
 """Scores two models on the same rows, and holds the difference against a bar. No score uses a softmax."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,8 +12,10 @@ from icosa.ir.ports import Interface
 from icosa.ir.types import Array
 from icosa.measure.rows import Rows
 from icosa.rules.findings import Finding
+from icosa.rules.sheet import UOR_BAR
 
 SMALLEST_PROBABILITY = 2.0**-32
+FEWEST_ROWS, FEWEST_LABELLED = 16, 100  # with fewer labels, one row is more than a point of accuracy
 
 
 def _row_scores(interface: Interface, output: Array, labels: Array) -> tuple[dict[str, Array], str]:
@@ -42,11 +45,21 @@ def _standard_error(differences: Array, steps: int, streams: int) -> float:
     return float(samples.std(ddof=1) / np.sqrt(len(samples))) if len(samples) > 1 else 0.0
 
 
-def _error(before: Array, after: Array, is_float: bool) -> float:
-    if not is_float:
-        return float((before != after).mean())
+def relative_error(before: Array, after: Array) -> float:
     size, error = (float(np.linalg.norm(x)) for x in (before.astype(np.float64), after.astype(np.float64) - before))
     return min(error / size, 1e9) if size else float(error > 0)
+
+
+def _error(before: Array, after: Array, is_float: bool) -> float:
+    return relative_error(before, after) if is_float else float((before != after).mean())
+
+
+def _choices(before: Array, after: Array) -> dict[str, Any]:
+    """A near tie is a row whose two best scores are within a twentieth of the best one's lead over the mean."""
+    second, best = np.moveaxis(np.partition(before, -2)[..., -2:], -1, 0)
+    close, changed = best - second <= (best - before.mean(-1)) / 20, before.argmax(-1) != after.argmax(-1)
+    ties = {"rows": int(close.sum()), "changed": int((close & changed).sum())}
+    return {"top1_agreement": round(1 - float(changed.mean()), 6), "near_ties": ties}
 
 
 def compare(
@@ -61,7 +74,7 @@ def compare(
     errors = [_error(before[name], after[name], port.is_float) for name, port in interface.outputs.items()]
     result: dict[str, Any] = {"rows": steps * streams, "relative_rms": round(max(errors), 6)}
     if port.is_float and port.node.shape[-1:] > (1,):
-        result["top1_agreement"] = round(float((before[name].argmax(-1) == after[name].argmax(-1)).mean()), 6)
+        result |= _choices(before[name], after[name])
     if rows.labels is not None:
         (old, unit), (new, _) = (_row_scores(interface, outputs[name], rows.labels) for outputs in (before, after))
         for score in sorted(old):
@@ -69,13 +82,36 @@ def compare(
             figures = old[score].mean(), new[score].mean(), change.mean(), _standard_error(change, steps, streams)
             names = ("before", "after", "gap", "standard_error")
             result[score] = {key: float(f"{x:.6g}") for key, x in zip(names, figures, strict=True)}
+        if "top1" in result:
+            result["top1"] |= {
+                "lost": int((old["top1"] > new["top1"]).sum()),
+                "gained": int((old["top1"] < new["top1"]).sum()),
+            }
         if "loss" in result:
             result["loss"]["unit"] = unit
     return result
 
 
-def over_the_bar(gap: Mapping[str, Any], bar: Mapping[str, float]) -> Iterator[Finding]:
+def _over_uor_bar(
+    loss: Mapping[str, Any] | None, top1: Mapping[str, Any] | None, noise_band: float
+) -> Iterator[Finding]:
+    if top1 and abs(top1["lost"] - top1["gained"]) > (
+        allowed := max(24, math.ceil(2 * math.sqrt(top1["lost"] + top1["gained"])))
+    ):
+        yield Finding(
+            "export-gap", f"{top1['lost']} rows are lost at top-1 and {top1['gained']} gained: over {allowed} apart"
+        )
+    if loss and abs(loss["gap"]) > noise_band:
+        yield Finding("export-gap", f"the loss moves by {loss['gap']:+.4g}, outside the noise band of {noise_band:g}")
+
+
+def findings(gap: Mapping[str, Any], bar: Mapping[str, Any]) -> Iterator[Finding]:
     loss, top1 = gap.get("loss"), gap.get("top1")
+    if gap["rows"] < (needed := FEWEST_LABELLED if loss or top1 else FEWEST_ROWS):
+        yield Finding("few-rows", f"the export gap is measured on {gap['rows']} rows, and judging it needs {needed}")
+    if bar.get("kind") == UOR_BAR and (loss or top1):
+        yield from _over_uor_bar(loss, top1, bar["noise_band"])
+        return
     if loss and loss["gap"] > bar["loss"] * loss["before"]:
         message = f"the loss rises from {loss['before']:.4g} to {loss['after']:.4g}, over the bar of {bar['loss']:.1%}"
         yield Finding("export-gap", message)

@@ -16,7 +16,9 @@ from icosa.ir.ports import Interface
 from icosa.ir.types import Array, Shape
 from icosa.session import text_tokens
 
+DataLike = files.PathLike | Mapping[str, Any]
 LABELS = "labels"
+FEWEST_TO_CALIBRATE = 32
 WINDOW, WINDOWS = 512, 64  # text is scored on this many evenly spaced windows, each from zero state
 
 
@@ -35,7 +37,7 @@ class Data:
     content: str | dict[str, Array]
 
     @staticmethod
-    def load(data: files.PathLike | Mapping[str, Any]) -> "Data":
+    def load(data: DataLike) -> "Data":
         if isinstance(data, Mapping):
             return Data({name: arrays.as_numbers(name, value) for name, value in data.items()})
         if not isinstance(data, str | os.PathLike):
@@ -55,6 +57,38 @@ class Data:
             with np.errstate(over="ignore"):
                 digest.update(f"{name}{array.shape}".encode() + arrays.as_numbers(name, array).astype("<f4").tobytes())
         return digest.hexdigest()
+
+    def split(self, interface: Interface) -> tuple["Data | None", "Data"]:
+        """A quarter to calibrate on, and the rest. Too little data is all kept for evaluation."""
+        if isinstance(self.content, str):
+            cut = len(self.content) // 4
+            return (Data(self.content[:cut]), Data(self.content[cut:])) if cut >= WINDOW else (None, self)
+        rows = self.rows(interface)
+        count = rows.steps * rows.streams
+        aside = np.arange(count) < count // 4 if interface.states else np.arange(count) % 4 == 3
+        if aside.sum() < FEWEST_TO_CALIBRATE or (rows.labels is not None and rows.labels.size % count):
+            return None, self
+        used = {name: x for name, x in self.content.items() if name in interface.inputs or name == LABELS}
+        first, second = (
+            Data({name: x.reshape(count, -1)[part].reshape(-1, *x.shape[1:]) for name, x in used.items()})
+            for part in (aside, ~aside)
+        )
+        return first, second
+
+    def overlaps(self, other: "Data", interface: Interface) -> bool:
+        """Whether a tenth of the rows or windows that would be used here are in `other` too."""
+        if isinstance(self.content, str) and isinstance(other.content, str):
+            starts = np.linspace(0, max(0, len(self.content) - WINDOW), WINDOWS).astype(int)
+            return 10 * sum(self.content[at : at + WINDOW] in other.content for at in starts) > WINDOWS
+
+        def distinct(rows: Rows) -> set[bytes]:
+            columns = [x.reshape(rows.steps * rows.streams, -1).astype(np.float32) for x in rows.inputs.values()]
+            return set(map(np.ndarray.tobytes, np.hstack(columns)))
+
+        if sum(port.node.size for port in interface.inputs.values()) < 4:  # such small rows repeat by chance
+            return self.sha256() == other.sha256()
+        own = distinct(self.rows(interface))
+        return 10 * len(own & distinct(other.rows(interface))) > len(own)
 
     def rows(self, interface: Interface) -> Rows:
         if isinstance(self.content, str):

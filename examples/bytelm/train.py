@@ -7,6 +7,7 @@ python train.py -o control --control --width 80
 import argparse
 import json
 import math
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -40,19 +41,32 @@ def bits_per_byte(model: torch.nn.Module, text: bytes) -> float:
     return nats / len(windows) / math.log(2)
 
 
-def train(model: torch.nn.Module, text: bytes, steps: int, seed: int, bfloat16: bool) -> None:
+def soft_to_hard(model: torch.nn.Module, progress: float) -> None:
+    if progress > SNAP_FROM:
+        nn.snap_weights(model, min(1, (progress - SNAP_FROM) / (SNAP_HARD - SNAP_FROM)))
+
+
+def train(
+    model: torch.nn.Module,
+    text: bytes,
+    steps: int,
+    seed: int,
+    bfloat16: bool,
+    snap: Callable[[torch.nn.Module, float], None] | None = soft_to_hard,
+    rate: float = PEAK_RATE,
+) -> None:
     tokens = as_tokens(text)
     windows = tokens.unfold(0, min(LENGTH + 1, len(tokens)), 1)
     order = torch.Generator().manual_seed(seed)
-    optimiser = torch.optim.AdamW(model.parameters(), PEAK_RATE, betas=(0.9, 0.98), weight_decay=0.05, fused=True)
+    optimiser = torch.optim.AdamW(model.parameters(), rate, betas=(0.9, 0.98), weight_decay=0.05, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda n: min(1, (n + 1) / WARM_UP) * (1 - n / steps))
     columns = (*Progress.get_default_columns(), TextColumn("{task.fields[loss]:.3f} bits per byte"))
     with Progress(*columns, console=Console(stderr=True)) as progress:
         task = progress.add_task("training", total=steps, loss=8.0)
         smoothed = 8.0
         for step in range(steps):
-            if step > SNAP_FROM * steps and step % SNAP_EVERY == 0:
-                nn.snap_weights(model, min(1, (step / steps - SNAP_FROM) / (SNAP_HARD - SNAP_FROM)))
+            if snap and step % SNAP_EVERY == 0:
+                snap(model, step / steps)
             batch = windows[torch.randint(len(windows), (BATCH,), generator=order)]
             with torch.autocast("cpu", torch.bfloat16, enabled=bfloat16):
                 loss = nn.log_score(model(batch[:, :-1]), batch[:, 1:])
@@ -63,7 +77,8 @@ def train(model: torch.nn.Module, text: bytes, steps: int, seed: int, bfloat16: 
             schedule.step()
             smoothed += 0.05 * (loss.item() / math.log(2) - smoothed)
             progress.update(task, advance=1, loss=smoothed)
-    nn.harden(model)
+    if snap:
+        nn.harden(model)
 
 
 def main() -> None:
@@ -76,6 +91,7 @@ def main() -> None:
     parser.add_argument("--keep", type=float, default=0.5, help="the share of its inputs that a map's output reads")
     parser.add_argument("--steps", type=int, default=24_000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--no-snap", action="store_true", help="leave the weights off the alphabet")
     parser.add_argument("--bfloat16", action="store_true", help="products in bfloat16: faster where the CPU has it")
     arguments = parser.parse_args()
     try:
@@ -90,7 +106,14 @@ def main() -> None:
     build = models.control if arguments.control else partial(models.lawful, keep=arguments.keep)
     model = build(width, arguments.depth)
     arguments.output.mkdir(parents=True, exist_ok=True)
-    train(model, training, arguments.steps, arguments.seed, arguments.bfloat16)
+    train(
+        model,
+        training,
+        arguments.steps,
+        arguments.seed,
+        arguments.bfloat16,
+        None if arguments.no_snap else soft_to_hard,
+    )
     if arguments.control:
         safetensors.torch.save_model(model, str(arguments.output / "model.safetensors"))
     else:

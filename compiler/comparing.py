@@ -1,0 +1,115 @@
+"""The `parity` verb: an artifact against the trained model, and against that model with the artifact's weights."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+
+from icosa.frontend.source import open_source
+from icosa.geometry.snap import SnappedMap
+from icosa.ir import files
+from icosa.ir.artifact import Artifact
+from icosa.ir.errors import IcosaError, first_line
+from icosa.ir.graph import Node, Program
+from icosa.ir.types import Array
+from icosa.measure import comparators, gap
+from icosa.measure.graft import graft
+from icosa.measure.layers import Probed
+from icosa.measure.rows import Data, DataLike, Rows
+from icosa.parity_report import ParityReport
+from icosa.pipeline import Pipeline
+from icosa.rules import sheet as sheets
+from icosa.rules.policy_file import load_policy
+from icosa.session import Session
+
+PROMPT_TOKENS, FREE_TOKENS = 16, 256
+
+
+def _stored_snaps(artifact: Artifact, program: Program) -> dict[Node, SnappedMap]:
+    """The artifact's weights, for each map of the float program that it came from."""
+    weights = dict.fromkeys(node.inputs[1] for node in program.nodes if node.op == "quaternion_map")
+    codes = {sheets.array_hash(node.array): node.array for node in artifact.program.nodes if node.dtype == "icosian"}
+    try:
+        scales = {entry["weights"]: entry for entry in artifact.manifest["maps"]["snapped"]}
+        entries = {node: scales[sheets.array_hash(node.array)] for node in weights}
+    except KeyError:
+        raise IcosaError("the model has the artifact's weights, but not in the same maps") from None
+    return {
+        node: SnappedMap(codes[x["codes"]], *artifact.extras[x["weights"]].astype(np.int32))
+        for node, x in entries.items()
+    }
+
+
+def _in_onnx_runtime(pipeline: Pipeline, program: Program, weights: Callable[[Node], Array]) -> Callable[[Rows], Any]:
+    source = pipeline.source
+    if not isinstance(source.model, onnx.ModelProto):
+        raise IcosaError("parity runs the float model in ONNX Runtime, so it needs the model and not its IR")
+
+    def run(rows: Rows) -> dict[str, Array]:
+        try:
+            return comparators.drive(program, step, rows.inputs)
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            raise IcosaError(f"ONNX Runtime cannot run {source.name}: {first_line(error)}") from None
+
+    try:
+        step = comparators.onnx_step(
+            graft(source.model, program, pipeline.named, weights), source.folder, program, False
+        )
+    except Exception as error:
+        raise IcosaError(f"ONNX Runtime cannot load {source.name}: {first_line(error)}") from None
+    return run
+
+
+def _divergence(session: Session, rows: Rows, probed: Probed, trained: Callable[[Rows], Mapping[str, Array]]) -> Any:
+    """Where greedy generation first parts from the float model's. Until then both have seen the same tokens."""
+    assert session.interface.language
+    token, output = session.interface.language
+    prompt = rows.inputs[token.name][:PROMPT_TOKENS, 0].ravel().tolist()
+    tokens = np.array(prompt + session.generate(prompt, FREE_TOKENS))
+    path = Rows({token.name: tokens[:-1].reshape(-1, 1, *token.node.shape)}, len(tokens) - 1, 1, None)
+    floats, served = trained(path), probed.run(path)
+    choices = floats[output.name].reshape(path.steps, -1).argmax(1)
+    parted = np.flatnonzero((choices != tokens[1:])[len(prompt) - 1 :])
+    if not parted.size:
+        return {"token": None, "of": FREE_TOKENS}
+    step = int(parted[0]) + len(prompt) - 1
+    errors = [gap.relative_error(floats[probe.y][step], served[probe.y][step]) for probe in probed.probes]
+    first = next(
+        (probe.node for probe, error in zip(probed.probes, errors, strict=True) if 2 * error >= max(errors)), None
+    )
+    layer = first and (first.location.scope or first.inputs[1].name)
+    return {
+        "token": int(parted[0]),
+        "of": FREE_TOKENS,
+        "float": int(choices[step]),
+        "served": int(tokens[step + 1]),
+        "layer": layer,
+    }
+
+
+def parity(
+    artifact: files.PathLike, model: Any, example_inputs: Any = None, *, data: DataLike, factory: str | None = None
+) -> ParityReport:
+    """Splits the export gap by cause and by layer. Rows that calibrated the artifact are left out."""
+    stored, held_out = Artifact.load(artifact), Data.load(data)
+    pipeline, manifest = Pipeline(open_source(model, example_inputs, factory), held_out.shapes), stored.manifest
+    if sheets.weights_hash(pipeline.recognised) != manifest["source_sha256"]:
+        raise IcosaError(f"{artifact} was compiled from other weights than those of {pipeline.source.name}")
+    session, snaps = Session(stored), _stored_snaps(stored, pipeline.recognised)
+    if manifest["calibration"] and manifest["calibration"]["sha256"] == held_out.sha256():
+        if not manifest["calibration"]["split"]:
+            raise IcosaError("these rows calibrated the artifact: give held-out ones")
+        held_out = held_out.split(session.interface)[1]
+    rows, probed = held_out.rows(session.interface), Probed(pipeline.recognised, snaps, manifest["maps"]["activations"])
+
+    with_probes = _in_onnx_runtime(pipeline, probed.program, lambda weights: weights.array)
+    trained = comparators.run_source(pipeline, stored.program, rows)[0]
+    snapped = _in_onnx_runtime(pipeline, pipeline.recognised, lambda weights: snaps[weights].values())(rows)
+    served = session.advance(rows.inputs, rows.steps, rows.streams)
+    pairs = {"weight_rounding": (trained, snapped), "kernel": (snapped, served), "end_to_end": (trained, served)}
+    facts: dict[str, Any] = {name: gap.compare(session.interface, rows, *pair) for name, pair in pairs.items()}
+    sample = probed.sample(rows)
+    facts["layers"] = probed.layers(probed.run(sample), with_probes(sample))
+    facts["divergence"] = _divergence(session, rows, probed, with_probes) if session.interface.language else None
+    return ParityReport(facts, load_policy().judge(gap.findings(facts["end_to_end"], manifest["bar"])))

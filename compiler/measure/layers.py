@@ -1,0 +1,101 @@
+"""What each map, and each place that clamps, costs on real rows."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from icosa.geometry.snap import SnappedMap
+from icosa.ir.artifact import Artifact
+from icosa.ir.graph import Node, Program
+from icosa.ir.types import Array
+from icosa.lowering.lower import CLAMPED, lower
+from icosa.measure.gap import relative_error
+from icosa.measure.probes import Probe, affordable, probed
+from icosa.measure.rows import Rows
+from icosa.session import SaturationWarning, Session
+
+_ROWS, _VALUES = 2048, 1 << 24
+
+
+def _mean_angle(weights: Array, snapped: Array) -> float:
+    """In degrees, over the blocks that are not zero."""
+    sizes = np.linalg.norm(weights, axis=-1).astype(np.float64) * np.linalg.norm(snapped, axis=-1)
+    cosines = (weights * snapped).sum(-1)[sizes > 0] / sizes[sizes > 0]
+    return float(np.degrees(np.arccos(cosines.clip(-1, 1))).mean()) if cosines.size else 0.0
+
+
+class Probed:
+    """The served program again, with every map's operands and every clamp's count as outputs."""
+
+    def __init__(self, program: Program, snaps: Mapping[Node, SnappedMap], activations: str) -> None:
+        self.program, self.probes = probed(program)
+        self.snaps, self.lowered = snaps, lower(self.program, snaps, activations, count_each=True)
+        self._session = Session(Artifact(self.lowered.program, {}))
+
+    def sample(self, rows: Rows) -> Rows:
+        return affordable(rows, self.program, _ROWS, _VALUES)
+
+    def run(self, rows: Rows) -> dict[str, Array]:
+        with warnings.catch_warnings(action="ignore", category=SaturationWarning):
+            return self._session.advance(rows.inputs, rows.steps, rows.streams)
+
+    def added_errors(self, probe: Probe, served: Mapping[str, Array]) -> dict[str, float]:
+        """Against the float map on the same served input, so that no inherited drift is counted."""
+        x, weights, route = probe.operands(served)
+        exact, rounded = (probe.node.evaluate([x, w, route]) for w in (weights, self.snapped(probe)[None]))
+        y = served[probe.y].reshape(exact.shape)
+        pairs = {"added": (exact, y), "rounding": (exact, rounded), "kernel": (rounded, y)}
+        return {name: round(relative_error(*pair), 6) for name, pair in pairs.items()}
+
+    def snapped(self, probe: Probe) -> Array:
+        return self.snaps[probe.node.inputs[1]].values().astype(np.float32)
+
+    def costed_gaps(self, served: Mapping[str, Array]) -> list[dict[str, Any]]:
+        """The lowering's record of each snap, table and clamp, with what it cost on these rows."""
+        gaps, probes = [dict(gap) for gap in self.lowered.gaps], iter(self.probes)
+        for number, gap in enumerate(gaps):
+            if gap["kind"] == "snap":
+                gap["output_error"] = self.added_errors(next(probes), served)["added"]
+            if (counts := served.get(f"{CLAMPED}{number}")) is not None:
+                gap["clamped"] = int(counts.sum())
+        return gaps
+
+    def layers(self, served: Mapping[str, Array], trained: Mapping[str, Array]) -> list[dict[str, Any]]:
+        """One entry a map. Its saturations are those since the map before it; the last also has those after."""
+        clamped = [0] * (len(self.probes) + 1)
+        position = 0
+        for number, gap in enumerate(self.lowered.gaps):
+            clamped[position] += int(np.sum(served.get(f"{CLAMPED}{number}", 0)))
+            position += gap["kind"] == "snap"
+        clamped[max(position - 1, 0)] += clamped.pop() if position else 0
+        layers = []
+        for probe, saturations in zip(self.probes, clamped, strict=False):
+            weights = probe.node.inputs[1]
+            drift, flips = _input_drift(probe, served, trained)
+            layers.append(
+                {
+                    "place": probe.node.location.scope or weights.name,
+                    **self.added_errors(probe, served),
+                    "drift": round(drift, 6),
+                    "saturations": saturations,
+                    "route_flips": round(flips, 6),
+                    "angle_degrees": round(_mean_angle(weights.array, self.snapped(probe)), 3),
+                }
+            )
+        return layers
+
+
+def _input_drift(probe: Probe, served: Mapping[str, Array], trained: Mapping[str, Array]) -> tuple[float, float]:
+    """The error of a map's input, and the share of the float model's routed blocks that the served one misses."""
+    if not probe.route:
+        return relative_error(trained[probe.x], served[probe.x]), 0.0
+    spread, chosen = [], []
+    for x, weights, route in map(probe.operands, (trained, served)):
+        route = route.reshape(-1, route.shape[-1])
+        rows = np.arange(len(route))[:, None]
+        spread.append(np.zeros((len(route), weights.shape[2], 4), np.float32))
+        chosen.append(np.zeros(spread[-1].shape[:2], bool))
+        spread[-1][rows, route], chosen[-1][rows, route] = x.reshape(*route.shape, 4), True
+    return relative_error(*spread), float((chosen[0] & ~chosen[1]).sum() / chosen[0].sum())

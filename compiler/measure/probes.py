@@ -1,0 +1,41 @@
+"""A program with each map's input, route and output as further outputs, and the rows that there is room to probe."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from icosa.ir.graph import Node, Program
+from icosa.ir.types import Array
+from icosa.measure.rows import Rows
+
+
+class Probe(NamedTuple):
+    node: Node
+    x: str
+    route: str  # empty for a static one
+    y: str
+
+    def operands(self, values: Mapping[str, Array]) -> list[Array]:
+        """The map's operands, with steps and streams as one axis of samples."""
+        x, weights, route = self.node.inputs
+        chosen = values[self.route].reshape(-1, *route.shape).astype(int) if self.route else route.array[None]
+        return [values[self.x].reshape(-1, *x.shape), weights.array[None], chosen]
+
+
+def probed(program: Program, results: bool = True) -> tuple[Program, list[Probe]]:
+    outputs, probes = dict(program.outputs), []
+    for number, node in enumerate(node for node in program.nodes if node.op == "quaternion_map"):
+        route = f".route.{number}" if node.attributes["route"] == "dynamic" else ""
+        probes.append(Probe(node, f".x.{number}", route, f".y.{number}" * results))
+        outputs |= {
+            name: x for name, x in zip(probes[-1][1:], (node.inputs[0], node.inputs[2], node), strict=True) if name
+        }
+    return Program(program.stage, program.inputs, outputs), probes
+
+
+def affordable(rows: Rows, program: Program, most_rows: int, most_values: int, short: int | None = None) -> Rows:
+    """Evenly spaced streams, or the first steps, within both limits. Many streams are cut to `short` steps."""
+    count = max(1, min(most_rows, most_values // sum(x.size for x in program.outputs.values())))
+    steps = min(rows.steps, count, max(short or count, count // rows.streams))
+    stride = -(-rows.streams // max(1, count // steps))
+    inputs = {name: x[:steps, ::stride] for name, x in rows.inputs.items()}
+    return Rows(inputs, steps, len(range(0, rows.streams, stride)), None)
