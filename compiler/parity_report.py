@@ -35,8 +35,8 @@ def _bars(labels: Sequence[str], series: dict[str, list[float]], form: str, erro
     shapes = []
     for column, (name, values) in enumerate(series.items()):
         if top:
-            shapes.append(f'<rect x="{230 + 180 * column}" y="3" width="11" height="11" fill="{_COLOURS[column]}"/>')
-            shapes.append(f'<text x="{247 + 180 * column}" y="13">{name}</text>')
+            shapes.append(f'<rect x="{230 + 210 * column}" y="3" width="11" height="11" fill="{_COLOURS[column]}"/>')
+            shapes.append(f'<text x="{247 + 210 * column}" y="13">{name}</text>')
         for row, value in enumerate(values):
             y, error = top + pitch * row + 13 * column, errors[row] if errors else 0
             left, width = at(min(value, 0)), round(abs(at(value) - at(0)), 1)
@@ -86,7 +86,7 @@ class ParityReport(Report):
         return rows
 
     def _layers(self) -> list[list[str]]:
-        heads = ["map", "added", "rounding", "kernel", "drift", "flips", "clamped", "angle"]
+        heads = ["map", "added", "rounding", "kernel", "drift", "flips", "clamped", "degrees"]
         shares = ("added", "rounding", "kernel", "drift", "route_flips")
         return [heads] + [
             [x["place"], *(f"{x[name]:.2%}" for name in shares), f"{x['saturations']:,}", f"{x['angle_degrees']:.2f}"]
@@ -97,8 +97,8 @@ class ParityReport(Report):
         if (found := self.measured["divergence"]) and found["token"] is None:
             yield f"Greedy generation is the float model's for all {found['of']} tokens."
         elif found:
-            layer = f" The error there first grows large in {found['layer']}." if found["layer"] else ""
-            choice = f"{found['served']} against {found['float']}"
+            layer = f" The error there first grows large in map {found['layer']}." if found["layer"] else ""
+            choice = f"token {found['served']} in place of {found['float']}"
             yield f"Greedy generation leaves the float model's after {found['token']} tokens ({choice}).{layer}"
 
     def summary(self) -> Iterator[str]:

@@ -12,7 +12,7 @@ from icosa.ir.types import Location
 SCOPES = "pkg.torch.onnx.name_scopes"
 _FRAME = re.compile(r'File "(?P<path>[^"\n]*)", line (?P<line>\d{1,9}), in [^\n]*(?:\n {4}(?P<code>[^\n]*))?')
 _TORCH = re.compile(r"[/\\]torch[/\\]|^<")
-_OUR_LAYERS = re.compile(r"[/\\]nn[/\\](containers|layers|quaternion|recurrent)\.py$")
+_OUR_LAYERS = re.compile(r"[/\\]nn[/\\](base|containers|layers|quaternion|recurrent)\.py$")
 
 
 def users_frame(paths: Sequence[str]) -> int | None:
