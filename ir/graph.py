@@ -214,6 +214,9 @@ def prove(op: str, inputs: Sequence[Node], attributes: Attributes) -> Bounds:
 def build(op: str, inputs: Sequence[Node], attributes: Attributes, name: str = "") -> Node:
     """Exactly the node asked for, with its type and, if it can be proved, its range."""
     node = Node(op, tuple(inputs), attributes, infer(op, inputs, attributes), name)
+    if op in ("take", "take_along") and inputs[1].data is not None and inputs[1].size:
+        size, (low, high) = inputs[0].shape[attributes["axis"]], inputs[1].bounds
+        require(-size <= low and high < size, f"{op} has an index outside an axis of size {size}")
     if node.dtype == I32:
         if op in ("less", "equal", "top_k"):  # these hold for float operands too
             node.proven = 0, inputs[0].shape[-1] - 1 if op == "top_k" else 1
@@ -231,11 +234,8 @@ def fold(node: Node) -> Node:
         or any(x.data is None for x in node.inputs)
     ):
         return node
-    try:
-        with np.errstate(all="ignore"):
-            value = node.evaluate([x.array[None] for x in node.inputs])[0]
-    except IndexError as error:
-        raise IRError(f"{node.op}: {error}") from None
+    with np.errstate(all="ignore"):
+        value = node.evaluate([x.array[None] for x in node.inputs])[0]
     return constant(value, max(node.inputs, key=lambda x: (x.dtype == node.dtype, bool(x.name), x.size)).name)
 
 

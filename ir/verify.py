@@ -4,7 +4,8 @@ from icosa.geometry import alphabet
 from icosa.ir.errors import IRError
 from icosa.ir.graph import CONST, INPUT, Node, Program, infer, prove
 from icosa.ir.ops import MAPS, require
-from icosa.ir.types import F32, ICOSIAN
+from icosa.ir.ports import EXPONENT, EXPONENT_RANGE
+from icosa.ir.types import F32, ICOSIAN, LIMIT
 
 SERVED = "served"
 
@@ -43,6 +44,10 @@ def verify_served(program: Program) -> None:
                 require(-(1 << 31) < node.bounds[0] <= node.bounds[1] < 1 << 31, "it does not fit 32 bits")
         except IRError as error:
             raise IRError(f"{node.op} {node.name or node.location}: {error}") from None
+    ranges = {x.name: x.bounds for x in program.inputs}
+    for name, (low, high) in ranges.items():
+        whole = (-LIMIT, LIMIT) if name + EXPONENT in ranges else EXPONENT_RANGE if name.endswith(EXPONENT) else (0, 0)
+        require(low <= whole[0] and whole[1] <= high, f"input {name} does not allow all that a caller may give it")
     for state, following in program.states.items():
         (low, high), (next_low, next_high) = state.bounds, following.bounds
         require(low <= min(next_low, 0) and max(next_high, 0) <= high, f"state {state.name} may leave its range")

@@ -142,8 +142,6 @@ class _Lowering:
 
     def index(self, node: Node, size: int) -> Node:
         index = self.integers[node.inputs[-1]]
-        if index.data is not None and not -size <= index.bounds[0] <= index.bounds[1] < size:
-            raise IcosaError(f"{node.location}: an index is outside an axis of size {size}")
         if index.bounds[0] < 0:
             index = build.select(index < 0, index + size, index)
         return self.clamped(index, 0, size - 1, node, "an index")

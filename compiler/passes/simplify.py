@@ -1,7 +1,6 @@
 """Folds every constant, and merges nodes that compute the same thing."""
 
 from collections.abc import Hashable, Mapping
-from contextlib import suppress
 
 import numpy as np
 
@@ -14,10 +13,9 @@ _MERGED_WEIGHTS = 4096  # larger ones are not compared, so that they need not be
 
 def _plain(node: Node) -> Node:
     """A move that keeps every element in order is a reshape, and a product with 1 is nothing."""
-    if node.rearranges and node.op != "reshape" and node.size == (x := node.inputs[0]).size:
-        with suppress(IndexError):  # the verifier of the served program reports a bad index
-            if np.array_equal(node.rearrange(build.positions(x)), build.positions(node)):
-                return build.reshape(x, *node.shape)
+    moves_all = node.rearranges and node.op != "reshape" and node.size == node.inputs[0].size
+    if moves_all and np.array_equal(node.rearrange(build.positions(node.inputs[0])), build.positions(node)):
+        return build.reshape(node.inputs[0], *node.shape)
     if node.op == "reduce_sum" and node.size == node.inputs[0].size:
         return node.inputs[0]
     if node.op == "mul":
