@@ -96,7 +96,7 @@ def graph_loop(model: onnx.ModelProto) -> Callable[[], object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("artifact", type=Path, help="the compiled example")
-    parser.add_argument("--width", type=int, default=72, help="of the control")
+    parser.add_argument("--width", type=int, default=80, help="of the control")
     parser.add_argument("--depth", type=int, default=3, help="of the control")
     arguments = parser.parse_args()
     use_one_core()

@@ -68,7 +68,7 @@ def main() -> None:
         for block in (128, 256):
             calls[f"ONNX Runtime MatMulNBits, block {block}"] = matmul_nbits(x, outputs, block)
         times = race({name: repeated(call) for name, call in calls.items()}, CALLS)
-        report(f"One row through {inputs} x {outputs}, in cache (equal shape)", times)
+        report(f"One row through {inputs} x {outputs}, again and again (equal shape)", times)
 
 
 if __name__ == "__main__":
