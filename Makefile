@@ -25,11 +25,12 @@ bench: build/bytelm.icosa
 	$(BIN)/python benchmarks/maps.py
 	$(BIN)/python benchmarks/lint.py
 
-# Keeps the introduction of the rules page, and rewrites the rest from the rules.
+# Rewrites the generated pages. The rules page keeps its introduction.
 docs: $(VENV)/installed
 	mkdir -p build
 	sed '/^## /,$$d' docs/rules.md > build/rules.md
 	$(BIN)/icosa explain | cat build/rules.md - > docs/rules.md
+	$(BIN)/python -m icosa.frontend.coverage > docs/ops.md
 
 .PHONY: build/bytelm.icosa
 build/bytelm.icosa: $(VENV)/installed

@@ -1,5 +1,6 @@
 """Fits the snap of every map in a program to calibration rows."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -13,9 +14,10 @@ from icosa.measure.probes import Probe, affordable, probed
 from icosa.measure.rows import Rows
 
 _ROWS, _VALUES, _STEPS = 8192, 1 << 26, 128  # the most that are kept, and the steps taken where streams abound
-_ROUNDS = 7
+_SAMPLE_ROWS = 16  # the fewest that are kept of a map with many rows a sample, such as a convolution
 _HESSIAN_ELEMENTS = 1 << 25  # a map with more is snapped without feedback
-_SEARCHED_WORK = 1 << 30  # multiply-adds of one pass over the weights, above which there is only error feedback
+# By the multiply-adds of one pass over the weights: the rounds, scales and further passes that are afforded.
+_EFFORTS = {1 << 30: (7, 8, 2), 1 << 36: (4, 4, 0), math.inf: (1, 1, 0)}
 
 
 def off_the_lattice(snaps: dict[Node, SnappedMap]) -> set[Node]:
@@ -33,7 +35,7 @@ def _group_inputs(node: Node, x: Array, route: Array) -> Array:
 
 
 def _fit(
-    probe: Probe, trained: Mapping[str, Array], served: Mapping[str, Array], snap: Snap, thorough: bool
+    probe: Probe, trained: Mapping[str, Array], served: Mapping[str, Array], snap: Snap, search: list[int]
 ) -> SnappedMap | None:
     weights, (x, _, route) = probe.node.inputs[1], probe.operands(trained)
     groups, size = 1 if probe.route else route.shape[1], 4 * weights.shape[1]
@@ -48,7 +50,7 @@ def _fit(
     before = inputs(trained)
     after = before if served is trained else inputs(served)
     problem = feedback.least_squares(weights.array, before, after, probe.node.attributes["components"])
-    return feedback.snap_with_feedback(*problem, snap, *((8, 2) if thorough else (1, 0)))
+    return feedback.snap_with_feedback(*problem, snap, *search)
 
 
 def calibrated_snaps(program: Program, snap: Snap, rows: Rows, wanted: set[Node]) -> tuple[dict[Node, SnappedMap], int]:
@@ -56,19 +58,20 @@ def calibrated_snaps(program: Program, snap: Snap, rows: Rows, wanted: set[Node]
 
     Maps are fitted in order, in a few rounds. Each round sees the inputs that the maps snapped so far give it.
     """
-    with_inputs, probes = probed(program, results=False)
+    with_inputs, probes = probed(program, max(_SAMPLE_ROWS, _ROWS // (rows.steps * rows.streams)))
     rows = affordable(rows, with_inputs, _ROWS, _VALUES, _STEPS)
     trained = served = run_program(with_inputs, rows.inputs)
-    thorough = sum(4 * weights.size * weights.shape[1] for weights in wanted) <= _SEARCHED_WORK
+    work = sum(4 * weights.size * weights.shape[1] for weights in wanted)
+    rounds, *search = next(effort for most, effort in _EFFORTS.items() if work <= most)
     snaps: dict[Node, SnappedMap] = {}
 
     def snapped(node: Node, *_: object) -> Node | None:
         return constant(snaps[node].values()) if node in snaps else None
 
     for number, probe in enumerate(probes):
-        if number and thorough and number % -(-len(probes) // _ROUNDS) == 0:
+        if number and number % -(-len(probes) // rounds) == 0:
             served = run_program(with_inputs.rewrite(program.stage, snapped), rows.inputs)
         weights = probe.node.inputs[1]
-        if weights in wanted and weights not in snaps and (fitted := _fit(probe, trained, served, snap, thorough)):
+        if weights in wanted and weights not in snaps and (fitted := _fit(probe, trained, served, snap, search)):
             snaps[weights] = fitted
     return snaps, rows.steps * rows.streams

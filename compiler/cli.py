@@ -103,6 +103,7 @@ def compile_(
     waive: Waivers = None,
     calibration: Annotated[str | None, Option(help="A file, none, or split: a quarter of --data.")] = None,
     fresh: Annotated[Path | None, Option(help="Rows that played no part in any choice, for a second figure.")] = None,
+    tokenizer: Annotated[Path | None, Option(help="A tokenizer.json to carry. By default, the folder's own.")] = None,
     snap: Annotated[str, Option(help="nearest, or the published greedy or single.")] = "nearest",
     mantissa_bits: Annotated[int, Option(help="0, 1 or 2. Fewer than 2 are for comparison.")] = 2,
     activations: Annotated[str, Option(help="integer, or icosian to snap the maps' inputs too.")] = "integer",
@@ -116,6 +117,7 @@ def compile_(
 
     options: dict[str, Any] = {"data": data, "sheet": sheet, "policy": policy, "strict": strict, "snap": snap}
     options |= {"calibration": calibration, "fresh": fresh, "mantissa_bits": mantissa_bits, "activations": activations}
+    options["tokenizer"] = tokenizer
     report: Report
     try:
         with Console(stderr=True).status("starting") as status:

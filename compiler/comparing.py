@@ -22,6 +22,7 @@ from icosa.pipeline import Pipeline
 from icosa.rules import sheet as sheets
 from icosa.rules.policy_file import load_policy
 from icosa.session import Session
+from icosa.text import TOKENIZER, Text
 
 PROMPT_TOKENS, FREE_TOKENS = 16, 256
 
@@ -92,7 +93,8 @@ def parity(
     artifact: files.PathLike, model: Any, example_inputs: Any = None, *, data: DataLike, factory: str | None = None
 ) -> ParityReport:
     """Splits the export gap by cause and by layer. Rows that calibrated the artifact are left out."""
-    stored, held_out = Artifact.load(artifact), Data.load(data)
+    stored = Artifact.load(artifact)
+    held_out = Data.load(data, Text(stored.extras.get(TOKENIZER)))
     pipeline, manifest = Pipeline(open_source(model, example_inputs, factory), held_out.shapes), stored.manifest
     if sheets.weights_hash(pipeline.recognised) != manifest["source_sha256"]:
         raise IcosaError(f"{artifact} was compiled from other weights than those of {pipeline.source.name}")

@@ -32,6 +32,7 @@ from icosa.rules.findings import Finding
 from icosa.rules.policy import refuses, status
 from icosa.rules.policy_file import load_policy
 from icosa.session import Session, describe
+from icosa.text import TOKENIZER, Text
 
 
 def _check_output(output: files.PathLike) -> None:
@@ -51,14 +52,23 @@ def _chosen_snap(method: str, mantissa_bits: int, activations: str) -> Snap:
         raise IcosaError(str(error)) from None
 
 
-def _load(given: DataLike | None, sheet: sheets.Sheet | None, role: str) -> Data | None:
+def _load(given: DataLike | None, sheet: sheets.Sheet | None, role: str, text: Text) -> Data | None:
     """The data given, or else the file that the sheet names for that role."""
     source = sheet.data_file(role) if given is None and sheet else given
     return (
         None
         if source is None or (isinstance(source, str) and source in (sheets.SPLIT, sheets.NONE))
-        else Data.load(source)
+        else Data.load(source, text)
     )
+
+
+def _tokenizer(model: Any, path: files.PathLike | None) -> Text:
+    """The file given, or else one in the model's folder."""
+    if path is None and isinstance(model, str | os.PathLike) and Path(model, TOKENIZER).is_file():
+        path = Path(model, TOKENIZER)
+    text = Text(np.frombuffer(files.read_text(path).encode(), np.uint8) if path else None)
+    _ = text.tokenizer  # a file that is no tokenizer is refused now, and not at serving
+    return text
 
 
 def _sheet_findings(sheet: sheets.Sheet | None, model_hash: str, data: Data | None) -> Iterator[Finding]:
@@ -113,6 +123,7 @@ def compile(
     data: DataLike | None = None,
     calibration: DataLike | None = None,
     fresh: DataLike | None = None,
+    tokenizer: files.PathLike | None = None,
     sheet: files.PathLike | None = None,
     policy: files.PathLike = "lawful",
     strict: bool = False,
@@ -131,8 +142,9 @@ def compile(
     rules, method = load_policy(policy, strict, listed(waive)), _chosen_snap(snap, mantissa_bits, activations)
     _check_output(output)
     registered = sheets.Sheet.load(sheet) if sheet else None
+    text = _tokenizer(model, tokenizer)
     roles = {"evaluation": data, "calibration": calibration, "fresh": fresh}
-    held_out, seen, unseen = (_load(given, registered, role) for role, given in roles.items())
+    held_out, seen, unseen = (_load(given, registered, role, text) for role, given in roles.items())
     if calibration is None:
         splits = snap == "nearest" and not (registered and registered.fields["data.calibration"] == sheets.NONE)
     else:
@@ -153,6 +165,7 @@ def compile(
     lowered = pipeline.lowered(snaps, activations)
     interface, inexact, calibrated = Interface.of(lowered.program), snapping.off_the_lattice(snaps), None
     comparators.takes_batches(pipeline, lowered.program)
+    comparators.check_import(pipeline)
     if inexact and (whole := seen or (held_out if splits else None)):
         seen, held_out = (seen, held_out) if seen else whole.split(interface)
         if seen:
@@ -196,7 +209,7 @@ def compile(
     scales = {
         sheets.array_hash(x.array): np.stack([snap.exponents, snap.gains]).astype(np.int16) for x, snap in snaps.items()
     }
-    artifact = Artifact(lowered.program, manifest, scales)
+    artifact = Artifact(lowered.program, manifest, scales | ({} if text.stored is None else {TOKENIZER: text.stored}))
     content = artifact.to_bytes()
     report = CompileReport(judged, describe(artifact, len(content)))
     if not report.ok:
@@ -216,7 +229,7 @@ def draft_sheet(
     """Writes a sheet that `compile` accepts as it stands, as a candidate. It never overwrites one."""
     if Path(output).exists():
         raise IcosaError(f"{output} exists and will not be overwritten")
-    held_out = Data.load(data) if data is not None else None
+    held_out = Data.load(data, Text()) if data is not None else None
     pipeline = Pipeline(open_source(model, example_inputs, factory), (held_out and held_out.shapes) or None)
     fields = {"model.sha256": sheets.weights_hash(pipeline.recognised)}
     if held_out:

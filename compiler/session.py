@@ -1,6 +1,5 @@
 """Serving an artifact. Nothing here imports torch, onnx or scipy."""
 
-import codecs
 import hashlib
 import threading
 import warnings
@@ -18,26 +17,14 @@ from icosa.ir.files import PathLike
 from icosa.ir.ports import EXPONENT, SATURATED, Interface, Port
 from icosa.ir.types import Array
 from icosa.machine_code import start_engine
+from icosa.text import TOKENIZER, Text
 
-BYTES = 256
 _KEPT_BYTES = 1 << 24  # the records of a call are kept for the next, up to this size
 _LARGEST_CHUNK = 1024  # tokens generated between two results of `stream`
 
 
 class SaturationWarning(UserWarning):
     """A value lay outside a table's domain or an index range, and was clamped."""
-
-
-def text_tokens(interface: Interface, text: str) -> Array:
-    """A language model's tokens are the bytes of UTF-8."""
-    assert interface.language
-    vocabulary = interface.language[1].node.size
-    if vocabulary > BYTES:
-        raise IcosaError(f"text is read as bytes, but the model has {vocabulary} tokens: give token numbers instead")
-    tokens = np.frombuffer(text.encode(errors="surrogateescape"), np.uint8)
-    if tokens.size and tokens.max() >= vocabulary:
-        raise IcosaError(f"the text has the byte {tokens.max()}, but the model has only {vocabulary} tokens")
-    return tokens
 
 
 class _Frame:
@@ -64,6 +51,7 @@ class Session:
 
     def __init__(self, artifact: Artifact, backend: str = "cpu", threads: int = 1, target: str | None = None) -> None:
         self.manifest, self.interface = artifact.manifest, Interface.of(artifact.program)
+        self.text = Text(artifact.extras.get(TOKENIZER))
         self.saturated = 0  # values clamped so far
         self._engine = start_engine(artifact, backend, threads, target)
         self._records = self._engine.records
@@ -148,7 +136,9 @@ class Session:
         if seed is not None and not self.interface.gives_weights:
             raise IcosaError("the model's outputs can be negative, so they are scores: decode greedily, with no seed")
         given = (
-            text_tokens(self.interface, prompt) if isinstance(prompt, str) else arrays.as_numbers("a prompt", prompt)
+            self.text.encode(prompt, self.interface.language[1].node.size)
+            if isinstance(prompt, str)
+            else arrays.as_numbers("a prompt", prompt)
         )
         if given.ndim != 1 or not given.size or tokens < 0:
             raise IcosaError("generating needs a prompt of at least one token, and a count that is not negative")
@@ -173,9 +163,9 @@ class Session:
             pending, tokens, chunk = rows[-1:, 0, 0], tokens - count, min(8 * chunk, _LARGEST_CHUNK)
 
     def stream(self, prompt: str, tokens: int = 200, seed: int | None = None) -> Iterator[str]:
-        """The text that follows `prompt`, as it is generated. Bytes that are not UTF-8 become U+FFFD."""
-        chunks = (chunk.astype(np.uint8).tobytes() for chunk in self.stream_tokens(prompt, tokens, seed))
-        return codecs.iterdecode(chunks, "utf-8", "replace")
+        """The text that follows `prompt`, as it is generated."""
+        given = self._prompt_tokens(prompt, tokens, seed)
+        return self.text.decode(given, self.stream_tokens(given.tolist(), tokens, seed))
 
     @overload
     def generate(self, prompt: str, tokens: int = ..., seed: int | None = ...) -> str: ...

@@ -7,9 +7,17 @@ from pathlib import Path
 from icosa.ir.errors import IcosaError
 
 PathLike = str | os.PathLike[str]
+_POINTER = b"version https://git-lfs"
+
+
+def refuse_pointer(path: PathLike) -> None:
+    """A clone made without Git LFS has a few lines of text in place of each large file."""
+    if os.path.isfile(path) and Path(path).stat().st_size < 1024 and Path(path).read_bytes().startswith(_POINTER):  # noqa: PTH113
+        raise IcosaError(f"{path} is a Git LFS pointer: fetch the file with `git lfs pull`")
 
 
 def read_bytes(path: PathLike) -> bytes:
+    refuse_pointer(path)
     try:
         return Path(path).read_bytes()
     except OSError as error:
@@ -18,6 +26,7 @@ def read_bytes(path: PathLike) -> bytes:
 
 def read_text(path: PathLike) -> str:
     """UTF-8 text, without a byte-order mark and with `\\n` line ends."""
+    refuse_pointer(path)
     try:
         return Path(path).read_text(encoding="utf-8-sig")
     except OSError as error:

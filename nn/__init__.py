@@ -2,9 +2,10 @@
 
 from icosa.nn.checkpoint import load, save
 from icosa.nn.containers import Residual, Sequential, Step
-from icosa.nn.layers import Embedding, Gate, GatedUnit, Head, ReLU, RMSNorm, gate, log_score
+from icosa.nn.layers import Embedding, Gate, GatedUnit, Head, ReLU, Resize, RMSNorm, gate, log_score
 from icosa.nn.quaternion import RoutedLinear, TopKLinear, hamilton
 from icosa.nn.recurrent import CausalConv, Recurrence
+from icosa.nn.routing import route
 from icosa.nn.snapping import harden, snap_activations, snap_weights
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "ReLU",
     "Recurrence",
     "Residual",
+    "Resize",
     "RoutedLinear",
     "Sequential",
     "Step",
@@ -26,6 +28,7 @@ __all__ = [
     "harden",
     "load",
     "log_score",
+    "route",
     "save",
     "snap_activations",
     "snap_weights",

@@ -11,6 +11,7 @@ from torch import nn
 
 from icosa.nn import containers, layers, quaternion, recurrent
 from icosa.nn.base import Layer
+from icosa.nn.weights import matched, read_weights
 
 FORMAT = 1
 _TYPES: dict[str, type[nn.Module]] = {
@@ -23,6 +24,7 @@ _TYPES: dict[str, type[nn.Module]] = {
         layers.GatedUnit,
         layers.Head,
         layers.ReLU,
+        layers.Resize,
         layers.RMSNorm,
         quaternion.RoutedLinear,
         quaternion.TopKLinear,
@@ -79,11 +81,13 @@ def load(folder: str | os.PathLike[str]) -> nn.Module:
         raise ValueError(f"config.json is not in icosa.nn's format {FORMAT}")
     with torch.random.fork_rng(devices=[]):
         model = _build(config["model"])
-    tensors = safetensors.torch.load_file(path / "model.safetensors")
+    tensors = matched(model, read_weights(path))
     routed = {name: (layer, tensors[name]) for name, layer in _static_maps(model).items()}
     model.load_state_dict(tensors | {name: layer.quaternion for name, (layer, _) in routed.items()})
     for name, (layer, blocks) in routed.items():
         if blocks.shape != layer.routed_blocks().shape:
             raise ValueError(f"{name} has shape {list(blocks.shape)}, which does not fit its layer")
+        if not torch.equal(layer.route.flatten().sort().values, torch.arange(layer.route.numel())):
+            raise ValueError(f"the route of {name} does not list each input block once")
         layer.set_routed_blocks(blocks)
     return model.eval()

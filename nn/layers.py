@@ -51,6 +51,18 @@ class ReLU(Layer):
         return x.relu()
 
 
+class Resize(Layer):
+    """Pads the last axis with zeros, or crops it, so that a map can have whole blocks and groups."""
+
+    def __init__(self, in_features: int, out_features: int) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+
+    def forward(self, x: Tensor) -> Tensor:
+        spare = self.out_features - self.in_features
+        return functional.pad(x, (0, spare)) if spare > 0 else x[..., : self.out_features]
+
+
 class Gate(Layer):
     """The function `gate` as a layer."""
 

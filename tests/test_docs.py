@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from icosa.frontend import coverage
 from icosa.ir.text import parse_program, print_program
 from icosa.rules.catalogue import RULES
 from icosa.rules.policy_file import load_policy
@@ -28,6 +29,13 @@ def test_snippets(language, text, tmp_path, monkeypatch):
     else:
         Path("p.policy").write_text(text)
         assert load_policy("p.policy").waivers
+
+
+def test_the_page_of_ops_lists_every_converter():
+    listed = set(re.findall(r"\w+", (DOCS / "ops.md").read_text()))
+    assert {name.rpartition("::")[2] for name in coverage.CONVERTERS} <= listed & set(
+        re.findall(r"\w+", coverage.page())
+    )
 
 
 def test_the_rules_page_is_current():

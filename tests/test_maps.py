@@ -174,6 +174,33 @@ def test_top_k_over_several_rows_and_a_ragged_run(tmp_path, gpu):
     check_map(tmp_path, module, (x,), module(x).detach().numpy(), "dynamic, fan_in = 3/11", [])
 
 
+def test_a_table_chooses_the_route_by_token(tmp_path):
+    def forward(m, token):
+        route = m.routes[token]
+        blocks = m.rows(token).unflatten(-1, (16, 4)).gather(1, route[..., None].expand(-1, -1, 4))
+        return nn.hamilton(m.q[route], blocks[:, :, None]).sum(1).flatten(1)
+
+    module, tokens = Module(forward, rows=nn.Embedding(30, 64), q=torch.randn(16, 5, 4)), torch.arange(30)
+    module.register_buffer("routes", torch.rand(30, 16).argsort(1)[:, :4])
+    report = icosa.lint(module, tokens)
+    assert (report.findings, report.maps[0]["route"], report.maps[0]["fan_in"]) == ([], "dynamic", "4/16 blocks")
+    icosa.compile(module, tmp_path / "m.icosa", tokens, policy="integer")
+    served = icosa.load(tmp_path / "m.icosa").run({"x": tokens})["output"]
+    assert np.linalg.norm(served - module(tokens).detach().numpy()) < 0.1 * np.linalg.norm(served)
+
+
+def planar_convolution(m, x):
+    r, i, j, k = m.q
+    columns = [(r, -i, -j, -k), (i, r, -k, j), (j, k, r, -i), (k, -j, i, r)]
+    return m.norm(torch.nn.functional.conv2d(x, torch.cat([torch.cat(column, 1) for column in columns]), padding=1))
+
+
+def test_a_quaternion_convolution_in_two_dimensions(tmp_path, gpu):
+    module = Module(planar_convolution, q=torch.randn(4, 3, 2, 3, 3), norm=torch.nn.BatchNorm2d(12)).eval()
+    x, says = torch.randn(4, 8, 4, 3), "fan_in = 2/2, terms = 72, components = 4"
+    check_map(tmp_path, module, (x,), module(x).detach().numpy(), says, ["dense-contraction"])
+
+
 def test_the_table_holds_every_product_within_its_limit():
     corners = kernel.INPUT_LIMIT * (np.indices((3,) * 4).reshape(4, -1).T - 1)
     x = np.vstack([corners, R.integers(-kernel.INPUT_LIMIT, kernel.INPUT_LIMIT + 1, (2000, 4))])

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-import onnx
 import torch
 import transformers
 
+from icosa.frontend.source import Source
 from icosa.frontend.torch_export import Wrapper, explained, export_module, quiet
 from icosa.ir.errors import IcosaError
 
@@ -40,7 +40,7 @@ def _examples(model: Any) -> dict[str, torch.Tensor]:
     return {name: example} | ({"decoder_input_ids": tokens.clone()} if config.is_encoder_decoder else {})
 
 
-def export_folder(folder: Path) -> onnx.ModelProto:
+def export_folder(folder: Path) -> Source:
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     with explained(f"cannot load {folder} with transformers"), quiet():
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)

@@ -4,7 +4,7 @@ import importlib
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,11 @@ from icosa.ir import files
 from icosa.ir.errors import IcosaError, first_line
 from icosa.ir.graph import Program
 from icosa.ir.text import parse_program
-from icosa.ir.types import Shape
+from icosa.ir.types import Array, Shape
 
 IR_SUFFIXES = (".ir", ".txt")
 HUB = "hf:"
+Trial = tuple[dict[str, Array], list[Array]]  # inputs, and what the module gave for them
 _STAND_IN_SIZE = 16  # of a dynamic axis other than the batch, when the model is only being read
 
 
@@ -31,6 +32,7 @@ class Source:
     name: str
     model: onnx.ModelProto | Program
     folder: Path = Path()  # of any external weights
+    trial: Trial | None = None  # if it came from a module
 
     @property
     def batched(self) -> bool:
@@ -63,7 +65,12 @@ def _reader(module: str = "torch_export", extra: str = "torch") -> Any:
         raise IcosaError(f"reading this model needs {error.name}: install icosa with its {extra} extra") from None
 
 
+def _named(source: Source, name: str) -> Source:
+    return replace(source, name=name)
+
+
 def _read_onnx(path: Path) -> Source:
+    files.refuse_pointer(path)
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except (DecodeError, OSError, ValueError) as error:
@@ -83,13 +90,13 @@ def _read_folder(folder: Path) -> Source:
     except (ValueError, RecursionError) as error:
         raise IcosaError(f"{folder / 'config.json'} is not JSON: {first_line(error)}") from None
     if isinstance(config, dict) and "model_type" in config:
-        return Source("config.json", _reader("hugging_face", "hf").export_folder(folder))
-    return Source("config.json", _reader().export_checkpoint(folder))
+        return _named(_reader("hugging_face", "hf").export_folder(folder), "config.json")
+    return _named(_reader().export_checkpoint(folder), "config.json")
 
 
 def open_source(model: Any, example_inputs: Any = None, factory: str | None = None) -> Source:
     if not isinstance(model, str | os.PathLike):
-        return Source(type(model).__name__, _reader().export_module(model, example_inputs))
+        return _named(_reader().export_module(model, example_inputs), type(model).__name__)
     path = Path(model)
     suffix = path.suffix.lower()
     if not path.exists():
@@ -97,13 +104,14 @@ def open_source(model: Any, example_inputs: Any = None, factory: str | None = No
             return _read_folder(_reader("hugging_face", "hf").download(path.as_posix().removeprefix(HUB)))
         raise IcosaError(f"cannot read {path}: no such file or folder")
     if factory:
-        return Source(path.resolve().name, _reader().export_factory(path, factory))
+        return _named(_reader().export_factory(path, factory), factory)
     if path.is_dir():
         return _read_folder(path)
     if suffix == ".onnx":
         return _read_onnx(path)
     if suffix == ".pt2":
-        return Source(path.name, _reader().export_saved_program(path))
+        files.refuse_pointer(path)
+        return _named(_reader().export_saved_program(path), path.name)
     if suffix in IR_SUFFIXES:
         text = files.read_text(path)
         try:

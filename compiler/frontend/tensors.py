@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from icosa.ir import files
 from icosa.ir.errors import IcosaError, first_line
 from icosa.ir.graph import CONST, Node, constant, placeholder
 from icosa.ir.types import F32, I32, Array, Shape, Type
@@ -81,6 +82,8 @@ def weights_node(tensor: TensorProto, folder: Path) -> Node:
     file = next((entry.value for entry in tensor.external_data if entry.key == "location"), None)
     if tensor.data_location == TensorProto.EXTERNAL and file and not (folder / file).exists():
         return Node(CONST, (), {}, type_, tensor.name)
+    if file:
+        files.refuse_pointer(folder / file)
     if type_.dtype == F32 and type_.size > _EAGER_ELEMENTS:
         return Node(CONST, (), {}, type_, tensor.name, partial(read_array, tensor, folder))
     return constant(read_array(tensor, folder), tensor.name)

@@ -12,14 +12,15 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-import safetensors.torch
 import torch
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from icosa import nn
 from icosa.frontend.locations import SCOPES
+from icosa.frontend.source import Source, Trial
 from icosa.ir.errors import IcosaError, first_line
 from icosa.nn.base import Stateful
+from icosa.nn.weights import matched, read_weights
 
 
 @contextlib.contextmanager
@@ -137,7 +138,18 @@ def _unwrap_paths(model: onnx.ModelProto) -> None:
         note.value = note.value.replace("'model.", "'")
 
 
-def export_module(module: Any, examples: Any = None, dynamic_batch: bool = True) -> onnx.ModelProto:
+def _trial(module: torch.nn.Module, inputs: dict[str, torch.Tensor]) -> Trial:
+    """Some inputs and the module's own outputs. An example of one value would hide much, so it becomes noise."""
+    noise = torch.Generator().manual_seed(0)
+    blank = {name for name, x in inputs.items() if x.is_floating_point() and x.numel() and x.min() == x.max()}
+    given = {name: torch.rand(x.shape, generator=noise).to(x) if name in blank else x for name, x in inputs.items()}
+    with torch.no_grad():
+        results = [x for x in tree_leaves(module(*given.values())) if isinstance(x, torch.Tensor)]
+    feeds = {name: x.detach().cpu().double().numpy() for name, x in given.items()}
+    return feeds, [x.cpu().double().numpy() for x in results]
+
+
+def export_module(module: Any, examples: Any = None, dynamic_batch: bool = True) -> Source:
     """A stack of icosa.nn layers with state is exported as its step function."""
     if not isinstance(module, torch.nn.Module):
         raise IcosaError(f"a model is a path or a torch.nn.Module, not {type(module).__name__}")
@@ -145,30 +157,29 @@ def export_module(module: Any, examples: Any = None, dynamic_batch: bool = True)
         inputs, outputs = _named_examples(module, examples), None
         stack = isinstance(module, nn.Sequential | Stateful)
         if stack and (step := nn.Step(module)).state_sizes:
-            ((name, x),) = inputs.items()
+            ((first, x),) = inputs.items()
             x = x[:, 0] if x.ndim > 1 + x.is_floating_point() else x  # one position of a sequence
             states = {f"state_{i}": torch.zeros(len(x), size) for i, size in enumerate(step.state_sizes)}
-            module, inputs, outputs = step, {name: x, **states}, ["output", *(f"next_{name}" for name in states)]
+            module, inputs, outputs = step, {first: x, **states}, ["output", *(f"next_{name}" for name in states)]
         program = (_trace if dynamic_batch else torch.export.export)(module, tuple(inputs.values()))
         model: onnx.ModelProto = _to_onnx(program, list(inputs), outputs)
         if isinstance(module, nn.Step | Wrapper):
             _unwrap_paths(model)
-        return model
+        return Source("", model, trial=_trial(module, inputs))
 
 
-def export_checkpoint(folder: Path) -> onnx.ModelProto:
+def export_checkpoint(folder: Path) -> Source:
     with explained(f"cannot load the checkpoint {folder}"):
         module = nn.load(folder)
     return export_module(module)
 
 
-def export_saved_program(path: Path) -> onnx.ModelProto:
+def export_saved_program(path: Path) -> Source:
     with explained(f"cannot load {path}"), quiet():
-        model: onnx.ModelProto = _to_onnx(torch.export.load(path), None, None)
-        return model
+        return Source("", _to_onnx(torch.export.load(path), None, None))
 
 
-def export_factory(weights: Path, factory: str) -> onnx.ModelProto:
+def export_factory(weights: Path, factory: str) -> Source:
     """`factory` is `module:function`. The function returns the model, or the model and its example inputs."""
     module_name, _, function = factory.rpartition(":")
     if not module_name:
@@ -181,9 +192,5 @@ def export_factory(weights: Path, factory: str) -> onnx.ModelProto:
         sys.path.pop(0)
     module, examples = made if isinstance(made, tuple) else (made, None)
     with explained(f"cannot load {weights} into the model from {factory}"):
-        weights = weights / "model.safetensors" if weights.is_dir() else weights
-        if weights.suffix.lower() == ".safetensors":
-            safetensors.torch.load_model(module, weights)
-        else:
-            module.load_state_dict(torch.load(weights, map_location="cpu", weights_only=True))
+        module.load_state_dict(matched(module, read_weights(weights)))
     return export_module(module, examples)

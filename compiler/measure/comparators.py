@@ -15,9 +15,10 @@ from icosa.ir.types import F32, Array, Bounds, Shape
 from icosa.measure.rows import Rows
 from icosa.pipeline import Pipeline
 
+_TRIAL_ROWS, _TRIAL_TOLERANCE = 8, 0.03  # wide enough for a module in bfloat16
 Arrays = dict[str, Array]
 Step = Callable[[Arrays], Arrays]  # over a leading axis of streams
-_BATCH = 64
+_BATCH, _VALUES = 64, 1 << 26  # the most streams, and values, at a time
 
 
 def drive(program: Program, step: Step, inputs: Mapping[str, Array]) -> Arrays:
@@ -25,8 +26,9 @@ def drive(program: Program, step: Step, inputs: Mapping[str, Array]) -> Arrays:
     following = {f"next_{x.name}": x for x in program.states}
     names = [name for name in program.outputs if name not in following]
     results = {name: np.zeros((steps, streams, *program.outputs[name].shape), np.float32) for name in names}
-    for start in range(0, streams, _BATCH):
-        part, count = slice(start, start + _BATCH), min(_BATCH, streams - start)
+    batch = max(1, min(_BATCH, _VALUES // sum(node.size for node in program.nodes if node.data is None)))
+    for start in range(0, streams, batch):
+        part, count = slice(start, start + batch), min(batch, streams - start)
         state = {x.name: np.zeros((count, *x.shape)) for x in program.states}
         for t in range(steps):
             outputs = step({name: x[t, part] for name, x in inputs.items()} | state)
@@ -95,6 +97,21 @@ def takes_batches(pipeline: Pipeline, served: Program) -> bool:
     return pipeline.batched
 
 
+def check_import(pipeline: Pipeline) -> None:
+    """The imported program must give what the module itself gave, on the first rows of its trial."""
+    program, (feeds, expected) = pipeline.simplified, pipeline.source.trial or ({}, [])
+    if not feeds or any(feeds[x.name].shape[1:] != x.shape[1:] for x in program.inputs):
+        return
+    calls = {x.name: feeds[x.name].reshape(-1, *x.shape)[:_TRIAL_ROWS] for x in program.inputs}
+    found = _numpy_step(program)(calls)
+    for (name, x), wanted in zip(found.items(), expected, strict=False):
+        if wanted.size % x[0].size or not _close(wanted.ravel()[: x.size], x.ravel(), _TRIAL_TOLERANCE):
+            raise IcosaError(
+                f"the exported model's output {name} is not the module's on the same inputs. "
+                "The module may keep state outside its inputs, draw random numbers, or depend on ties in a top-k"
+            )
+
+
 def _try_a_batch(source: Source, program: Program, shapes: Mapping[str, Shape], ranges: Mapping[str, Bounds]) -> bool:
     if not source.batched:
         return False
@@ -124,6 +141,6 @@ def _try_a_batch(source: Source, program: Program, shapes: Mapping[str, Shape], 
     return batched
 
 
-def _close(a: Array, b: Array) -> bool:
+def _close(a: Array, b: Array, tolerance: float = 1e-3) -> bool:
     a, b = (np.nan_to_num(x).astype(np.float64) for x in (a, b))
-    return bool(np.linalg.norm(a - b) <= 1e-3 * np.linalg.norm(a))
+    return bool(np.linalg.norm(a - b) <= tolerance * np.linalg.norm(a))

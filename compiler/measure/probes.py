@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import numpy as np
+
+from icosa.ir import build
 from icosa.ir.graph import Node, Program
 from icosa.ir.types import Array
 from icosa.measure.rows import Rows
@@ -16,19 +19,25 @@ class Probe(NamedTuple):
 
     def operands(self, values: Mapping[str, Array]) -> list[Array]:
         """The map's operands, with steps and streams as one axis of samples."""
-        x, weights, route = self.node.inputs
-        chosen = values[self.route].reshape(-1, *route.shape).astype(int) if self.route else route.array[None]
-        return [values[self.x].reshape(-1, *x.shape), weights.array[None], chosen]
+        _, weights, route = self.node.inputs
+        chosen = (
+            values[self.route].reshape(-1, *values[self.route].shape[2:]).astype(int)
+            if self.route
+            else route.array[None]
+        )
+        return [values[self.x].reshape(-1, *values[self.x].shape[2:]), weights.array[None], chosen]
 
 
-def probed(program: Program, results: bool = True) -> tuple[Program, list[Probe]]:
+def probed(program: Program, input_rows: int | None = None) -> tuple[Program, list[Probe]]:
+    """With `input_rows`, only inputs and routes are given, and at most that many evenly spaced rows of them."""
     outputs, probes = dict(program.outputs), []
     for number, node in enumerate(node for node in program.nodes if node.op == "quaternion_map"):
         route = f".route.{number}" if node.attributes["route"] == "dynamic" else ""
-        probes.append(Probe(node, f".x.{number}", route, f".y.{number}" * results))
-        outputs |= {
-            name: x for name, x in zip(probes[-1][1:], (node.inputs[0], node.inputs[2], node), strict=True) if name
-        }
+        probes.append(Probe(node, f".x.{number}", route, "" if input_rows else f".y.{number}"))
+        for name, x in zip(probes[-1][1:], (node.inputs[0], node.inputs[2], node), strict=True):
+            if name:
+                kept = np.linspace(0, x.shape[0] - 1, min(input_rows or x.shape[0], x.shape[0])).astype(np.int64)
+                outputs[name] = x if len(kept) == x.shape[0] else build.take(x, kept)
     return Program(program.stage, program.inputs, outputs), probes
 
 

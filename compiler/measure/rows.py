@@ -14,7 +14,7 @@ from icosa.ir import files
 from icosa.ir.errors import IcosaError
 from icosa.ir.ports import Interface
 from icosa.ir.types import Array, Shape
-from icosa.session import text_tokens
+from icosa.text import Text
 
 DataLike = files.PathLike | Mapping[str, Any]
 LABELS = "labels"
@@ -35,14 +35,17 @@ class Data:
     """Text, or arrays by name."""
 
     content: str | dict[str, Array]
+    text: Text
 
     @staticmethod
-    def load(data: DataLike) -> "Data":
+    def load(data: DataLike, text: Text) -> "Data":
         if isinstance(data, Mapping):
-            return Data({name: arrays.as_numbers(name, value) for name, value in data.items()})
+            return Data({name: arrays.as_numbers(name, value) for name, value in data.items()}, text)
         if not isinstance(data, str | os.PathLike):
             raise IcosaError(f"data is a path, or a dict of arrays by input name, not {type(data).__name__}")
-        return Data(arrays.read_npz(data) if Path(data).suffix.lower() in (".npz", ".npy") else files.read_text(data))
+        return Data(
+            arrays.read_npz(data) if Path(data).suffix.lower() in (".npz", ".npy") else files.read_text(data), text
+        )
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -62,7 +65,11 @@ class Data:
         """A quarter to calibrate on, and the rest. Too little data is all kept for evaluation."""
         if isinstance(self.content, str):
             cut = len(self.content) // 4
-            return (Data(self.content[:cut]), Data(self.content[cut:])) if cut >= WINDOW else (None, self)
+            return (
+                (Data(self.content[:cut], self.text), Data(self.content[cut:], self.text))
+                if cut >= WINDOW
+                else (None, self)
+            )
         rows = self.rows(interface)
         count = rows.steps * rows.streams
         aside = np.arange(count) < count // 4 if interface.states else np.arange(count) % 4 == 3
@@ -70,7 +77,7 @@ class Data:
             return None, self
         used = {name: x for name, x in self.content.items() if name in interface.inputs or name == LABELS}
         first, second = (
-            Data({name: x.reshape(count, -1)[part].reshape(-1, *x.shape[1:]) for name, x in used.items()})
+            Data({name: x.reshape(count, -1)[part].reshape(-1, *x.shape[1:]) for name, x in used.items()}, self.text)
             for part in (aside, ~aside)
         )
         return first, second
@@ -92,7 +99,7 @@ class Data:
 
     def rows(self, interface: Interface) -> Rows:
         if isinstance(self.content, str):
-            return _text_rows(interface, self.content)
+            return _text_rows(interface, self.content, self.text)
         calls, count, _ = arrays.as_calls(interface.inputs, self.content)
         steps, streams = (count, 1) if interface.states else (1, count)
         labels = None if LABELS in interface.inputs else self.content.get(LABELS)
@@ -100,12 +107,12 @@ class Data:
         return Rows(inputs, steps, streams, labels)
 
 
-def _text_rows(interface: Interface, text: str) -> Rows:
+def _text_rows(interface: Interface, content: str, text: Text) -> Rows:
     if not interface.language:
         raise IcosaError("text is data for a language model only: give this model an .npz keyed by input name")
-    tokens, port = text_tokens(interface, text), interface.language[0]
+    tokens, port = text.encode(content, interface.language[1].node.size), interface.language[0]
     if len(tokens) < 2:
-        raise IcosaError("the text has fewer than two bytes, so there is nothing to predict")
+        raise IcosaError("the text has fewer than two tokens, so there is nothing to predict")
     length = min(WINDOW, len(tokens) - 1)
     count = min(WINDOWS, (len(tokens) - 1) // length)
     starts = np.linspace(0, len(tokens) - 1 - length, count).astype(np.int64)

@@ -1,0 +1,78 @@
+"""Reads weights as people save them, and puts every one in its place or says why not."""
+
+import json
+import pickle
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+INDEX = "model.safetensors.index.json"
+_WRAPPERS = ("module", "_orig_mod")  # that DataParallel and torch.compile add
+_NESTS = ("state_dict", "model_state_dict", "model")  # under which trainers keep the weights
+
+
+def _read_file(path: Path) -> dict[str, Tensor]:
+    with path.open("rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            raise ValueError(f"{path.name} is a Git LFS pointer: fetch the file with `git lfs pull`")
+    if path.suffix.lower() == ".safetensors":
+        return safetensors.torch.load_file(path)
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise ValueError(
+            f"{path.name} is damaged, or holds objects that could run code: save only its state_dict"
+        ) from None
+    while isinstance(saved, Mapping) and (nest := next((x for x in _NESTS if isinstance(saved.get(x), Mapping)), None)):
+        saved = saved[nest]
+    if not isinstance(saved, Mapping) or not all(isinstance(x, Tensor) for x in saved.values()):
+        raise ValueError(f"{path.name} holds no state_dict")
+    return dict(saved)
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    """From a file, or from a folder with `model.safetensors` or an index of shards. Other shards there are ignored."""
+    index = path / INDEX if path.is_dir() else path
+    if not index.name.endswith(".index.json") or not index.exists():
+        return _read_file(path / "model.safetensors" if path.is_dir() else path)
+    homes: dict[str, str] = json.loads(index.read_bytes())["weight_map"]
+    if (index.parent / "model.safetensors").exists() and path.is_dir():
+        raise ValueError("it has both model.safetensors and an index of shards: name the one to use")
+    tensors: dict[str, Tensor] = {}
+    for name in sorted(set(homes.values())):
+        if Path(name).name != name or not (index.parent / name).is_file():
+            raise ValueError(f"the shard {name} is missing from the folder")
+        tensors |= {key: x for key, x in _read_file(index.parent / name).items() if homes.get(key) == name}
+    return tensors
+
+
+def _bare(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+
+
+def matched(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """`tensors` under the model's own keys, all of them. Of tied weights, any one name is enough."""
+    own, given = model.state_dict(keep_vars=True), {_bare(key): x for key, x in tensors.items()}
+    if len(given) < len(tensors):
+        raise ValueError("two weights have the same name but for a wrapper's prefix")
+    wanted = {_bare(key) for key in own}
+    if given and wanted.isdisjoint(given) and len({re.sub(r"\..*", "", key) for key in given}) == 1:
+        given = {key.partition(".")[2]: x for key, x in given.items()}  # the attribute that a trainer kept it in
+    names: dict[int, list[str]] = {}
+    for key, x in own.items():
+        names.setdefault(id(x), []).append(key)
+    result: dict[str, Tensor] = {}
+    for tied in names.values():
+        found = [given[_bare(key)] for key in tied if _bare(key) in given]
+        if not found:
+            raise ValueError(f"the weights {tied[0]} are missing")
+        if not all(torch.equal(x, found[0]) for x in found[1:]):
+            raise ValueError(f"{' and '.join(tied)} are tied in the model, but differ in the file")
+        result |= dict.fromkeys(tied, found[0])
+    if extra := given.keys() - wanted:
+        raise ValueError(f"the model has no place for the weights {min(extra)}")
+    return result
