@@ -50,6 +50,7 @@ ORDINARY = {
     "mlp": (lambda: torch.nn.Sequential(torch.nn.Linear(21, 50), torch.nn.GELU(), torch.nn.Linear(50, 7)), (21,)),
     "cnn": (cnn, (1, 10, 10)),
     "gru": (lambda: Module(lambda m, x: m.cell(x)[0][:, -1], cell=torch.nn.GRU(10, 16, batch_first=True)), (3, 10)),
+    "cdist": (lambda: Module(lambda m, x: torch.cdist(x, m.c, p=1), c=torch.randn(9, 12)), (12,)),
     "nearest": (
         lambda: Module(lambda m, x: ((x[:, None] - m.c).abs().sum(-1).argmin(-1), x.amax(1)), c=torch.randn(9, 12)),
         (12,),

@@ -61,7 +61,16 @@ def explained(failure: str) -> Iterator[None]:
         raise IcosaError(f"{failure}: {' '.join(str(cause).split())[:400] or first_line(cause)}") from error
 
 
+def _distances(a: torch.Tensor, b: torch.Tensor, p: float = 2, _mode: int | None = None) -> Any:
+    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
+
+
+_UNTRANSLATED: dict[Any, Any] = {torch.ops.aten.cdist.default: _distances}  # ops that PyTorch has no ONNX for
+
+
 def _to_onnx(program: torch.export.ExportedProgram, inputs: Sequence[str] | None, outputs: list[str] | None) -> Any:
+    if any(node.target in _UNTRANSLATED for node in program.graph.nodes):
+        program = program.run_decompositions(dict(_UNTRANSLATED))
     signature = program.run_decompositions({}).graph_signature
     if changed := [*signature.buffers_to_mutate.values(), *signature.user_inputs_to_mutate.values()]:
         raise IcosaError(
