@@ -45,10 +45,14 @@ def _describe(layer: nn.Module) -> dict[str, Any]:
 
 def _build(description: dict[str, Any]) -> nn.Module:
     arguments = dict(description)
-    name = arguments.pop("type")
+    name = arguments.pop("type", None)
     if name not in _TYPES:
-        raise ValueError(f"{name!r} is not an icosa.nn layer")
-    return _TYPES[name](*map(_build, arguments.pop("layers", [])), **arguments)
+        raise ValueError(f"config.json has a layer of type {name!r}, which is not an icosa.nn layer")
+    children = [_build(child) for child in arguments.pop("layers", [])]
+    try:
+        return _TYPES[name](*children, **arguments)
+    except TypeError:
+        raise ValueError(f"config.json gives {name} the arguments {arguments}, which it does not take") from None
 
 
 def _static_maps(model: nn.Module) -> dict[str, quaternion.RoutedLinear]:

@@ -152,3 +152,12 @@ def test_a_tokenizer_travels_in_the_artifact(tmp_path):
     assert icosa.load(tmp_path / "m.icosa").generate("w7 w299", 3) == " w300 w301 w302"
     with pytest.raises(icosa.IcosaError, match="not a valid tokenizer"):
         icosa.compile(tmp_path / "m", tmp_path / "m.icosa", policy="integer")
+
+
+@pytest.mark.parametrize(("old", "new", "message"), [('"type"', '"kind"', "type None"), ("16", "16.0", "16.0")])
+def test_a_mistyped_config_names_its_fault(tmp_path, old, new, message):
+    nn.save(nn.RoutedLinear(16, 32), tmp_path)
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text().replace(old, new))
+    with pytest.raises(ValueError, match=f"config.json .*{message}"):
+        nn.load(tmp_path)
