@@ -17,7 +17,7 @@ _ROWS, _VALUES, _STEPS = 8192, 1 << 26, 128  # the most that are kept, and the s
 _SAMPLE_ROWS = 16  # the fewest that are kept of a map with many rows a sample, such as a convolution
 _HESSIAN_ELEMENTS = 1 << 25  # a map with more is snapped without feedback
 # By the multiply-adds of one pass over the weights: the rounds, scales and further passes that are afforded.
-_EFFORTS = {1 << 30: (7, 8, 2), 1 << 36: (4, 4, 0), math.inf: (1, 1, 0)}
+_EFFORTS = {1 << 30: (7, 8, 2), 1 << 36: (11, 8, 1), math.inf: (1, 1, 0)}
 
 
 def off_the_lattice(snaps: dict[Node, SnappedMap]) -> set[Node]:
