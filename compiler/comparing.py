@@ -27,9 +27,8 @@ from icosa.text import TOKENIZER, Text
 PROMPT_TOKENS, FREE_TOKENS = 16, 256
 
 
-def _stored_snaps(artifact: Artifact, program: Program) -> dict[Node, SnappedMap]:
+def _stored_snaps(artifact: Artifact, weights: list[Node]) -> dict[Node, SnappedMap]:
     """The artifact's weights, for each map of the float program that it came from."""
-    weights = dict.fromkeys(node.inputs[1] for node in program.nodes if node.op == "quaternion_map")
     codes = {sheets.array_hash(node.array): node.array for node in artifact.program.nodes if node.dtype == "icosian"}
     try:
         scales = {entry["weights"]: entry for entry in artifact.manifest["maps"]["snapped"]}
@@ -98,7 +97,7 @@ def parity(
     pipeline, manifest = Pipeline(open_source(model, example_inputs, factory), held_out.shapes), stored.manifest
     if sheets.weights_hash(pipeline.recognised) != manifest["source_sha256"]:
         raise IcosaError(f"{artifact} was compiled from other weights than those of {pipeline.source.name}")
-    session, snaps = Session(stored), _stored_snaps(stored, pipeline.recognised)
+    session, snaps = Session(stored), _stored_snaps(stored, pipeline.map_weights)
     if manifest["calibration"] and manifest["calibration"]["sha256"] == held_out.sha256():
         if not manifest["calibration"]["split"]:
             raise IcosaError("these rows calibrated the artifact: give held-out ones")

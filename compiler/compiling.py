@@ -80,15 +80,14 @@ def _sheet_findings(sheet: sheets.Sheet | None, model_hash: str, data: Data | No
         yield Finding("sheet-incomplete", "there is no data, so the export gap is not measured")
 
 
-def _measure(pipeline: Pipeline, program: Program, data: Data) -> dict[str, Any]:
+def _measure(pipeline: Pipeline, program: Program, session: Session, data: Data) -> dict[str, Any]:
     """The gap of the real machine code."""
-    session = Session(Artifact(program, {}))
-    rows = data.rows(session.interface)
+    rows, earlier = data.rows(session.interface), session.saturated
     served = session.advance(rows.inputs, rows.steps, rows.streams)
     trained, comparator = comparators.run_source(pipeline, program, rows)
     return gap.compare(session.interface, rows, trained, served) | {
         "comparator": comparator,
-        "saturated": session.saturated,
+        "saturated": session.saturated - earlier,
     }
 
 
@@ -178,10 +177,10 @@ def compile(
                 raise IcosaError("calibration rows are among the held-out rows: keep them apart, or give only --data")
 
     progress("building the machine code, and measuring the export gap")
-    Session(Artifact(lowered.program, {}))  # it is audited as it is built
+    session = Session(Artifact(lowered.program, {}))  # it is audited as it is built
     bar, gaps = registered.bar if registered else rules.bar, lowered.gaps
     measured = {
-        name: part and _measure(pipeline, lowered.program, part)
+        name: part and _measure(pipeline, lowered.program, session, part)
         for name, part in (("export_gap", held_out), ("fresh_gap", unseen))
     }
     findings += [finding for part in measured.values() if part for finding in gap.findings(part, bar)]

@@ -56,6 +56,11 @@ class Pipeline:
         return nodes
 
     @property
+    def map_weights(self) -> list[Node]:
+        """Those that maps share are listed once."""
+        return list(dict.fromkeys(node.inputs[1] for node in self.recognised.nodes if node.op == "quaternion_map"))
+
+    @property
     def judged(self) -> Program:
         """The form in which maps and weights are counted."""
         return self.imported if self.imported.stage == SERVED else self.recognised
@@ -92,8 +97,7 @@ class Pipeline:
         if self.imported.stage == SERVED:
             raise IcosaError(f"{self.source.name} is already a served program")
         self.require_weights()
-        weights = dict.fromkeys(node.inputs[1] for node in self.recognised.nodes if node.op == "quaternion_map")
-        return {node: snap_map(node.array, snap) for node in weights}
+        return {node: snap_map(node.array, snap) for node in self.map_weights}
 
     def lowered(self, snaps: Mapping[Node, SnappedMap], activations: str = "integer") -> Lowered:
         stuck = [x.attributes["name"] for x in self.recognised.nodes if x.op == "opaque"]

@@ -145,9 +145,9 @@ class Session:
         self.interface.language[0].check_integers(given)
         return given
 
-    def stream_tokens(self, prompt: str | Sequence[int], tokens: int = 200, seed: int | None = None) -> Iterator[Array]:
+    def _chunks(self, prompt: Array, tokens: int, seed: int | None) -> Iterator[Array]:
         """Generates from zero state, in growing chunks. It is greedy unless there is a seed."""
-        pending, records = self._prompt_tokens(prompt, tokens, seed), self._records
+        pending, records = prompt, self._records
         state = self._state = records.states.zeros(1)  # its own, should two generations be interleaved
         if seed is not None:
             words = np.frombuffer(hashlib.sha256(str(int(seed)).encode()).digest()[:16], "<i4")
@@ -165,7 +165,7 @@ class Session:
     def stream(self, prompt: str, tokens: int = 200, seed: int | None = None) -> Iterator[str]:
         """The text that follows `prompt`, as it is generated."""
         given = self._prompt_tokens(prompt, tokens, seed)
-        return self.text.decode(given, self.stream_tokens(given.tolist(), tokens, seed))
+        return self.text.decode(given, self._chunks(given, tokens, seed))
 
     @overload
     def generate(self, prompt: str, tokens: int = ..., seed: int | None = ...) -> str: ...
@@ -175,7 +175,8 @@ class Session:
         """What follows `prompt`: text for text, and token numbers for token numbers."""
         if isinstance(prompt, str):
             return "".join(self.stream(prompt, tokens, seed))
-        return [token for chunk in self.stream_tokens(prompt, tokens, seed) for token in chunk.tolist()]
+        given = self._prompt_tokens(prompt, tokens, seed)
+        return [token for chunk in self._chunks(given, tokens, seed) for token in chunk.tolist()]
 
 
 def load(path: PathLike, backend: str = "cpu", threads: int = 1, target: str | None = None) -> Session:

@@ -8,6 +8,7 @@ import numpy as np
 from icosa.frontend.converters import CONVERTERS, Call, UnsupportedError, converts
 from icosa.frontend.onnx_contraction import matmul
 from icosa.frontend.onnx_control import MAX_TURNS, stacked
+from icosa.frontend.onnx_quantised import as_op
 from icosa.ir import build
 from icosa.ir.graph import Node, constant
 
@@ -27,10 +28,7 @@ def _activations(call: Call, direction: int) -> list[Callable[[Node], Node]]:
     def activation(name: str) -> Callable[[Node], Node]:
         def apply(x: Node) -> Node:
             x = build.clamp(x, -call.get("clip"), call.get("clip")) if call.get("clip") else x
-            op = known.get(name.removeprefix("scaled"), "Identity")
-            y = CONVERTERS[op](replace(call, op=op, operands=[x], attributes={}))
-            assert isinstance(y, Node)
-            return y
+            return as_op(replace(call, attributes={}), known.get(name.removeprefix("scaled"), "Identity"), x)
 
         return apply
 
