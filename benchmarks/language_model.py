@@ -45,7 +45,7 @@ class Greedy(torch.nn.Module):
 
 def export(width: int, depth: int, opset: int) -> onnx.ModelProto:
     module = Greedy(models.control(width, depth)).eval()
-    example = (torch.zeros(1, dtype=torch.int64), *(torch.zeros(1, size) for size in module.step.state_sizes))
+    example = (torch.zeros(1, dtype=torch.int64), *module.step.zero_states(1))
     return torch.onnx.export(module, example, opset_version=opset, verbose=False).model_proto
 
 

@@ -3,6 +3,7 @@
 from icosa.nn.checkpoint import load, save
 from icosa.nn.containers import Residual, Sequential, Step
 from icosa.nn.layers import Embedding, Gate, GatedUnit, Head, ReLU, Resize, RMSNorm, gate, log_score
+from icosa.nn.ngrams import NgramEmbedding
 from icosa.nn.quaternion import RoutedLinear, TopKLinear, hamilton
 from icosa.nn.recurrent import CausalConv, Recurrence
 from icosa.nn.routing import route
@@ -14,6 +15,7 @@ __all__ = [
     "Gate",
     "GatedUnit",
     "Head",
+    "NgramEmbedding",
     "RMSNorm",
     "ReLU",
     "Recurrence",

@@ -4,6 +4,7 @@ import inspect
 from abc import ABC, abstractmethod
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -22,6 +23,7 @@ class Stateful(Layer, ABC):
     """A causal layer. Called with a state it takes one step; without, it runs whole sequences."""
 
     state_size: int
+    state_dtype = torch.float32
 
     def forward(self, x: Tensor, state: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
         return self.sequence(x) if state is None else self.step(x, state)

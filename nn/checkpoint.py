@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from icosa.nn import containers, layers, quaternion, recurrent
+from icosa.nn import containers, layers, ngrams, quaternion, recurrent
 from icosa.nn.base import Layer
 from icosa.nn.weights import matched, read_weights
 
@@ -26,6 +26,7 @@ _TYPES: dict[str, type[nn.Module]] = {
         layers.ReLU,
         layers.Resize,
         layers.RMSNorm,
+        ngrams.NgramEmbedding,
         quaternion.RoutedLinear,
         quaternion.TopKLinear,
         recurrent.CausalConv,

@@ -1,5 +1,6 @@
 """Stacks of layers, and the step function that serves one."""
 
+import torch
 from torch import Tensor, nn
 
 from icosa.nn.base import Stateful
@@ -32,7 +33,10 @@ class Step(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
-        self.state_sizes = [layer.state_size for layer in model.modules() if isinstance(layer, Stateful)]
+
+    def zero_states(self, batch: int) -> list[Tensor]:
+        layers = (layer for layer in self.model.modules() if isinstance(layer, Stateful))
+        return [torch.zeros(batch, layer.state_size, dtype=layer.state_dtype) for layer in layers]
 
     def forward(self, x: Tensor, *states: Tensor) -> tuple[Tensor, ...]:
         following: list[Tensor] = []

@@ -56,7 +56,7 @@ def test_no_pass_runs_an_all_input_product(kind, share):
 def test_steps_equal_the_whole_sequence(small_lm):
     model, tokens = nn.load(small_lm / "checkpoint"), torch.randint(256, (2, 9))
     step = nn.Step(model)
-    states, outputs = [torch.zeros(2, size) for size in step.state_sizes], []
+    states, outputs = step.zero_states(2), []
     for token in tokens.T:
         output, *states = step(token, *states)
         outputs.append(output)

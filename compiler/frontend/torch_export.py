@@ -91,7 +91,7 @@ def _to_onnx(program: torch.export.ExportedProgram, inputs: Sequence[str] | None
 def _default_example(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     """An input for a stack of icosa.nn layers, from the first one that knows its width."""
     for layer in module.modules() if type(module).__module__.startswith("icosa.nn") else ():
-        if isinstance(layer, nn.Embedding):
+        if isinstance(layer, nn.Embedding | nn.NgramEmbedding):
             return {"token": torch.zeros(2, dtype=torch.int64)}
         if isinstance(layer, nn.GatedUnit):
             break
@@ -165,10 +165,10 @@ def export_module(module: Any, examples: Any = None, dynamic_batch: bool = True)
     with explained("PyTorch could not export the module"), quiet(), _evaluating(module):
         inputs, outputs = _named_examples(module, examples), None
         stack = isinstance(module, nn.Sequential | Stateful)
-        if stack and (step := nn.Step(module)).state_sizes:
+        if stack and (step := nn.Step(module)).zero_states(0):
             ((first, x),) = inputs.items()
             x = x[:, 0] if x.ndim > 1 + x.is_floating_point() else x  # one position of a sequence
-            states = {f"state_{i}": torch.zeros(len(x), size) for i, size in enumerate(step.state_sizes)}
+            states = {f"state_{i}": state for i, state in enumerate(step.zero_states(len(x)))}
             module, inputs, outputs = step, {first: x, **states}, ["output", *(f"next_{name}" for name in states)]
         program = (_trace if dynamic_batch else torch.export.export)(module, tuple(inputs.values()))
         model: onnx.ModelProto = _to_onnx(program, list(inputs), outputs)

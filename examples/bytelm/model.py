@@ -9,6 +9,7 @@ from torch import Tensor
 from icosa import nn
 
 VOCABULARY = 256
+ORDERS, ROWS = 4, 8192  # of the hashed n-gram tables
 
 
 def _stack(
@@ -19,9 +20,9 @@ def _stack(
     unit: Callable[[], torch.nn.Module],
     head: torch.nn.Module,
 ) -> nn.Sequential:
-    layers: list[torch.nn.Module] = [nn.Embedding(VOCABULARY, width)]
+    layers: list[torch.nn.Module] = [nn.NgramEmbedding(VOCABULARY, width, ORDERS, ROWS)]
     for _ in range(depth):
-        mix = [nn.CausalConv(width), linear(width, 3 * width, bias=True), recurrence(width), linear(width, width)]
+        mix = [linear(width, 3 * width, bias=True), recurrence(width), linear(width, width)]
         feed = [linear(width, 4 * width), unit(), linear(2 * width, width)]
         layers += [nn.Residual(nn.RMSNorm(width, gain=False), *branch) for branch in (mix, feed)]
     return nn.Sequential(*layers, nn.RMSNorm(width), linear(width, VOCABULARY, bias=True), head)
