@@ -4,13 +4,14 @@ Each instruction set has an allow-list. The other patterns only say why an instr
 """
 
 import re
+import struct
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from llvmlite import binding
 
-from icosa.backends.targets import X86
+from icosa.ir.errors import IcosaError
 
 ALLOWED, COUNTED = "allowed", "counted"
 FLOAT, MULTIPLIER, UNKNOWN = "float-at-serving", "multiplier-at-serving", "unverified"
@@ -32,7 +33,7 @@ _X86 = _patterns(
         vpmov(u?s)?[wdq][bwd] vpmov([bwdq]2m|m2[bwdq]) v?pmovmskb v?pack[su]s(wb|dw) v?punpck[lh](bw|wd|dq|qdq)
         v?pshuf(b|d|[lh]w) v?palignr valign[dq] v?pblend(w|d|vb|m[bwdq]) vperm([it]2)?[wdq] vperm2i128
         v?p(insr|extr)[bwdq] v(insert|extract|broadcast|shuf)i(128|(32|64)x[248]) vpbroadcast[bwdq]
-        vp(expand|compress|gather[dq])[dq]""",
+        vp(expand|compress|gather[dq])[dq] prefetcht0 pause lock.cmpxchg""",
     counted=r"""v?mov([aulh]p[sd]|s[sd]|ddup|s[lh]dup|lhps|hlps|mskp[sd]) v?(andn?|x?or|shuf|unpck[lh]|blend[vm]?)p[sd]
         vtestp[sd] vbroadcasts[sd] vperm(il|[it]2)?p[sd] vperm2f128 v?(insert|extract)ps
         v(insert|extract|broadcast|shuf)f(128|(32|64)x[248])""",
@@ -42,24 +43,38 @@ _X86 = _patterns(
 _ARM = _patterns(
     allowed=r"""mov[knzi]? ldu?r(s?[bhw])? stu?r[bh]? ldp(sw)? stp (add|sub|neg|and|bic|adc|sbc)s? or[rn] eo[rn] mvn
         c?cm[pn] tst ls[lr] asr ror extr clz rev(16|32)? [su]?bf(x|xil|iz|i|m) [su]xt[bhw] cs(el|inc|inv|neg|et|etm)
-        c(inc|inv|neg) b(\.[a-z]{2})? bl [ct]bn?z ret nop adrp? dup""",
+        c(inc|inv|neg) b(\.[a-z]{2})? bl [ct]bn?z ret nop adrp? dup prfu?m yield lda?x?r stl?x?r clrex
+        ld[1-4]r? st[1-4] mvni tb[lx] cm(eq|g[et]|h[is]|l[et]|tst) b(sl|it|if) [su]sh(l|r|ll2?) [su]sra shl s[lr]i
+        shrn2? xtn2? (zip|uzp|trn)[12] ext [su]mov [su](max|min)[pv]? abs add[pv] [su](add|sub)[lw]2? [su]addl[pv]
+        [su]r?h(add|sub) [su]r(shr|sra|shl) [su]adalp [su]abdl?2? (add|sub)hn2? rev64 cnt""",
     counted="fmov",
     multiplier=r"[su]?(mul|madd|msub|mneg|div|ml[as]|dot).*",
     floating=r"f.* [su]cvtf",
+)
+_RISCV = _patterns(
+    allowed=r"""addi? sub neg lui auipc (and|x?or)i? not s(ll|rl|ra)i? slti?u? s(eq|ne|lt|gt)z l[bh]u? lw s[bhw] mv nop
+        b(eq|ne|lt|ge|gt|le)[uz]? j(al)? ret""",
+    multiplier=r"mul.* div.* rem.*",
+    floating=r"f.* j(al)?r",
 )
 _PTX = _patterns(
     floating=r".*\.(b?f|tf)(16|32|64).* call.*",
     multiplier=r"(mul|mad|div|rem|dp[24]a|w?g?mma).*",
     allowed=r"""(abs|add|sub|neg|and|x?or|not|min|max|sh[lrf]|bf[ei]|prmt|clz|popc|cvta?|mov|selp|setp|ld|st|shfl)\..*
-        bar\.sync bra(\.uni)? ret""",
+        redux\.sync\.(add|min|max)\.s32 vote\.sync\.ballot\.b32 (atom|red)\.[\w.]*add\.u32 bar\.sync bra(\.uni)? ret""",
 )
 _SASS = _patterns(
     allowed=r"""U?(IADD3?|VIADD|VIADDMNMX|V?IMNMX3?|IABS|ISETP|LEA|P?LOP3|SHF|SGXT|BMSK|PRMT|FLO|POPC|SEL|MOV|LDCU?)(\..*)?
         (LD[GSL]|ST[GSL]|BAR|BRA|BSSY|BSYNC|BREAK|WARPSYNC|ENDCOLLECTIVE|YIELD|EXIT|NOP|DEPBAR|SHFL|VOTEU?)(\..*)?
+        (C?REDUX|ATOM[GS]|REDG?)\.?(?!.*F(16|32|64)).*
         (CS2U?R|S2U?R|P2R|R2P|R2UR|UP2UR|CALL\.REL|RET\.REL)(\..*)?""",
     multiplier=r"U?(IMAD|IMUL|IDP|[IBH]G?MMA).*",
     floating=r"([FDH]|MUFU|I2F).*",
 )
+_PLAIN_MULTIPLY = re.compile(
+    r"i?mulx?|v?pmul(u?dq|l[dq])|[su]?(mul|madd|ml[as])[lh]?2?|(mul|mad)\.(lo|hi|wide)\.[su](32|64)|U?IMAD.*"
+)
+_ELF_MACHINES = {62: "X86", 183: "ARM64", 243: "RISCV"}
 
 
 @dataclass
@@ -70,6 +85,12 @@ class Audit:
     instructions: int = 0
     counted: Counter[str] = field(default_factory=Counter)
     violations: Counter[tuple[str, str]] = field(default_factory=Counter)  # by rule and opcode
+    multiplies: int = 0  # that a policy allowed
+
+    def with_multiplier(self) -> "Audit":
+        """The same, where a multiply of two integers is allowed. Dividing and summing products still are not."""
+        plain = Counter({key: n for key, n in self.violations.items() if _PLAIN_MULTIPLY.fullmatch(key[1])})
+        return replace(self, violations=self.violations - plain, multiplies=plain.total())
 
     def add(self, opcode: str, verdict: str) -> None:
         self.instructions += 1
@@ -92,18 +113,40 @@ def _leaves_the_program(opcode: str, operands: str, address: int, size: int) -> 
     return not target or (int(target[1], 0) == unresolved and size >= 4)
 
 
-def audit_object(content: bytes, architecture: str) -> Audit:
+def _undefined_symbols(content: bytes) -> list[str]:
+    """Of an ELF object."""
+    sections = {x.name(): x.data() for x in binding.ObjectFileRef.from_data(content).sections()}
+    layout = struct.Struct("<I2xH16x" if content[4] == 2 else "<I10xH")  # a name and its section
+    symbols = layout.iter_unpack(sections.get(b".symtab", b""))
+    return [sections[b".strtab"][name:].partition(b"\0")[0].decode() for name, home in symbols if name and not home]
+
+
+def audit_object(content: bytes, machine: str | None = None) -> Audit:
+    """An ELF object names its own `machine`."""
     import capstone
 
-    x86 = architecture == X86
-    modes = (capstone.CS_ARCH_X86, capstone.CS_MODE_64) if x86 else (capstone.CS_ARCH_ARM64, capstone.CS_MODE_ARM)
-    disassembler, audit = capstone.Cs(*modes), Audit("machine code")
+    is_elf = content.startswith(b"\x7fELF")
+    machine = _ELF_MACHINES.get(int.from_bytes(content[18:20], "little")) if is_elf else machine
+    if not machine:
+        raise IcosaError("this object file is not for x86-64, AArch64 or RISC-V")
+    mode, patterns = {"X86": ("64", _X86), "ARM64": ("ARM", _ARM), "RISCV": ("RISCV32", _RISCV)}[machine]
+    disassembler = capstone.Cs(getattr(capstone, f"CS_ARCH_{machine}"), getattr(capstone, f"CS_MODE_{mode}"))
     disassembler.skipdata = True  # bytes that do not decode appear as an unknown opcode
-    file = binding.ObjectFileRef.from_data(content)
+    audit, previous, file = Audit("machine code"), "", binding.ObjectFileRef.from_data(content)
+    writers: dict[str, str] = {}
     for section in file.sections():
         for address, size, opcode, operands in disassembler.disasm_lite(section.data(), 0) if section.is_text() else ():
+            direct = opcode == "jalr" and previous == "auipc"  # RISC-V's call of a symbol
+            # AArch64 makes some constants by flipping the top bit of another.
+            constant = opcode == "fneg" and writers.get(operands.split()[-1].partition(".")[0]) in ("movi", "mvni")
             outside = _leaves_the_program(opcode, operands, address, size)
-            audit.add(opcode, FLOAT if outside else _verdict(_X86 if x86 else _ARM, opcode))
+            audit.add(
+                opcode, ALLOWED if direct else COUNTED if constant else FLOAT if outside else _verdict(patterns, opcode)
+            )
+            previous = writers[operands.partition(".")[0]] = opcode
+    audit.violations.update(
+        (FLOAT, f"a reference to {name}") for name in (_undefined_symbols(content) if is_elf else ())
+    )
     return audit
 
 

@@ -1,6 +1,7 @@
 """Keeps built code on disk, by program, target and compiler, so that a later run starts at once."""
 
 import hashlib
+import json
 import os
 import struct
 from collections.abc import Callable
@@ -10,7 +11,8 @@ from pathlib import Path
 
 import llvmlite
 
-from icosa.backends.targets import Binary
+from icosa.backends.binary import Binary, Launch
+from icosa.backends.emitter.code import ALIGNMENT
 from icosa.geometry import icosians
 from icosa.ir import files, kernel
 from icosa.ir.errors import IcosaError
@@ -43,19 +45,37 @@ def _trim(root: Path) -> None:
             entry.unlink()
 
 
+def _read(path: Path) -> Binary | None:
+    """The constants are mapped, so every process that serves the program shares one copy."""
+    with suppress(OSError, IcosaError):
+        content = files.mapped(path)
+        if len(content) > _DIGEST and hashlib.sha256(content[_DIGEST:]).digest() == content[:_DIGEST]:
+            constants_at, code_at = _HEADER.unpack_from(content, _DIGEST)
+            facts = json.loads(bytes(content[_DIGEST + _HEADER.size : constants_at]))
+            facts["launches"] = [Launch(*launch) for launch in facts["launches"]]
+            return Binary(bytes(content[code_at:]), content[constants_at:code_at], **facts)
+    return None
+
+
+def _write(path: Path, binary: Binary) -> None:
+    facts = json.dumps({name: getattr(binary, name) for name in ("arena_size", "launches", "helped")}).encode()
+    facts += b" " * (-(_DIGEST + _HEADER.size + len(facts)) % ALIGNMENT)
+    start = _DIGEST + _HEADER.size + len(facts)
+    body = b"".join([_HEADER.pack(start, start + len(binary.constants)), facts, binary.constants, binary.code])
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    files.write_atomically(path, hashlib.sha256(body).digest() + body)
+    _trim(path.parent)
+
+
 def cached(key: str, make: Callable[[], Binary]) -> Binary:
-    """A damaged entry is rebuilt. A cache that cannot be written only costs time."""
-    name = hashlib.sha256(f"{_compiler_hash()} {key}".encode()).hexdigest()
-    with suppress(OSError, RuntimeError):
-        content = (folder() / f"{name}.icosa-code").read_bytes()
-        body = content[_DIGEST:]
-        if hashlib.sha256(body).digest() == content[:_DIGEST]:
-            code_size, arena_size = _HEADER.unpack_from(body)
-            return Binary(body[_HEADER.size : _HEADER.size + code_size], body[_HEADER.size + code_size :], arena_size)
+    """A damaged entry is rebuilt. A cache that cannot be written only costs time and memory."""
+    try:
+        path = folder() / f"{hashlib.sha256(f'{_compiler_hash()} {key}'.encode()).hexdigest()}.icosa-code"
+    except RuntimeError:  # there is no home folder
+        return make()
+    if found := _read(path):
+        return found
     binary = make()
-    body = _HEADER.pack(len(binary.code), binary.arena_size) + binary.code + binary.constants
-    with suppress(OSError, RuntimeError, IcosaError):
-        folder().mkdir(0o700, parents=True, exist_ok=True)
-        files.write_atomically(folder() / f"{name}.icosa-code", hashlib.sha256(body).digest() + body)
-        _trim(folder())
-    return binary
+    with suppress(OSError, IcosaError):
+        _write(path, binary)
+    return _read(path) or binary

@@ -1,25 +1,34 @@
 """What every backend implements: steps of a served program over records of 32-bit integers."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from enum import IntEnum
+from enum import IntFlag
 from typing import Any
 
 import numpy as np
 
-from icosa.ir.graph import Node, Program
+from icosa.ir.graph import Program
 from icosa.ir.ports import Interface
 from icosa.ir.types import Array, Bounds, Shape
 
 RANDOM = ".random"  # the sampler's four words, which travel with the state
-_ALIGNMENT = 16
+INVALID = ".invalid"  # a word there that becomes non-zero when a float input is not finite
+UNDECIDED = -1  # a token that the sampler is to choose
+Results = Mapping[str, tuple[np.dtype[Any], Shape]]
+_ALIGNMENT = 16  # words
+_SEED_WORDS, _SEED_ROUNDS = (0x243F6A88, 0x13198A2E), 32
 
 
-class Sampling(IntEnum):
-    NONE = 0
+class Mode(IntFlag):
+    """With neither way of sampling, every input is given. Floats lie in their port's field, as float32."""
+
     GREEDY = 1  # the largest weight, ties to the lowest index
     SEEDED = 2  # the first token whose running sum exceeds floor(total * random / 2^32)
+    FLOAT_INPUTS = 4  # which are overwritten
+    FLOAT_OUTPUTS = 8
+    SAMPLING = GREEDY | SEEDED
 
 
 def next_random(state: list[Any]) -> tuple[Any, list[Any]]:
@@ -33,20 +42,34 @@ def next_random(state: list[Any]) -> tuple[Any, list[Any]]:
     return rotated(a + state[3], 7) + a, [a ^ d, b ^ c, c ^ b << 9, rotated(d, 11)]
 
 
+def seeded_state(low: Any, high: Any, word: Callable[[Any], Any]) -> list[Any]:
+    """The sampler's state for a seed of two words. `word` makes a 32-bit value of what it is given."""
+    state = list(map(word, (low, high, *_SEED_WORDS)))
+    for _ in range(_SEED_ROUNDS):
+        state = list(map(word, next_random(state)[1]))
+    return state
+
+
+def aligned_zeros(words: int) -> Array:
+    """They start on a cache line."""
+    block = np.zeros(words + _ALIGNMENT, np.int32)
+    return block[-block.ctypes.data // 4 % _ALIGNMENT :][:words]
+
+
 class Record:
     """Named tensors packed into one row of words."""
 
     def __init__(self, shapes: Mapping[str, Shape]) -> None:
         self.shapes, self.size = dict(shapes), 0
         self.fields: dict[str, slice] = {}
-        sizes = {name: int(np.prod(shape)) for name, shape in shapes.items()}
+        sizes = {name: math.prod(shape) for name, shape in shapes.items()}
         for name in sorted(sizes, key=lambda name: sizes[name] % _ALIGNMENT > 0):
             self.fields[name] = slice(self.size, self.size + sizes[name])
             self.size += sizes[name]
         self.size = max(1, self.size + -self.size % (_ALIGNMENT if self.size > _ALIGNMENT else 1))
 
     def zeros(self, *leading: int) -> Array:
-        return np.zeros((*leading, self.size), np.int32)
+        return aligned_zeros(math.prod(leading) * self.size).reshape(*leading, self.size)
 
     def pack(self, rows: Array, values: Mapping[str, Array]) -> None:
         for name, value in values.items():
@@ -64,22 +87,38 @@ class Records:
     outputs: Record
     states: Record
     state_ranges: dict[str, Bounds]
-    results: dict[str, Node]  # the outputs that are not state
-    language: tuple[str, str] | None  # the names of the token input and the weights output
+    interface: Interface
 
     @staticmethod
     def of(program: Program) -> "Records":
         states = {x.name: x.shape for x in program.states}
-        results = {name: x for name, x in program.outputs.items() if name not in {f"next_{state}" for state in states}}
-        language = Interface.of(program).language
         return Records(
             Record({x.name: x.shape for x in program.inputs if x.name not in states}),
-            Record({name: x.shape for name, x in results.items()}),
-            Record(states | {RANDOM: (4,)}),
+            Record({name: x.shape for name, x in program.results.items()}),
+            Record(states | {RANDOM: (4,), INVALID: ()}),
             {x.name: x.bounds for x in program.states},
-            results,
-            language and (language[0].name, language[1].name),
+            Interface.of(program),
         )
+
+
+@dataclass(frozen=True)
+class Call:
+    """Work for independent streams, in C-contiguous int32 arrays that are changed in place.
+
+    With sampling, `inputs` has one more row than there are steps, and each step chooses the next row's token if that
+    is `UNDECIDED`. The outputs are then only working memory.
+    """
+
+    states: Array  # [streams, words]
+    inputs: Array  # [steps, streams, words]
+    outputs: Array  # [steps, streams, words], or one row that every step overwrites
+    lengths: Array  # [streams]: the steps that each takes
+    mode: Mode
+
+    @property
+    def counts(self) -> tuple[int, int, int]:
+        """The mode, and the words from one step's inputs to the next step's, and likewise for outputs."""
+        return self.mode.value, self.inputs[0].size, self.outputs[0].size if len(self.outputs) > 1 else 0
 
 
 class Engine(ABC):
@@ -89,10 +128,13 @@ class Engine(ABC):
         self.records = Records.of(program)
 
     @abstractmethod
-    def bind(self, states: Array, inputs: Array, outputs: Array, sampling: Sampling, forced: int) -> Callable[[], None]:
-        """A function that advances independent streams, in place. All three arrays are C-contiguous int32.
+    def bind(self, call: Call) -> Callable[[], None]:
+        """A function that does the work on what the arrays then hold."""
 
-        `states` is `[streams, words]`, and `inputs` is `[steps, streams, words]`. `outputs` is `[steps, streams,
-        words]`, or has one row that keeps the last step. With sampling, `inputs` has one more row than there are
-        steps, and each step writes the next row's token, except into the first `forced` rows.
-        """
+    def resident(self, name: str, value: Any) -> Any:
+        """An input that already lies on this engine's device, as it will be served from. Otherwise None."""
+        return None
+
+    def run_resident(self, call: Call, inputs: Mapping[str, Any], results: Results) -> dict[str, Any]:
+        """Does the work with those inputs in their fields, and leaves the results on the device."""
+        raise NotImplementedError

@@ -1,9 +1,11 @@
 """NVIDIA's assembler and disassembler, from their wheels or from the PATH."""
 
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
+from functools import cache
 from pathlib import Path
 
 from icosa.ir.errors import IcosaError
@@ -22,9 +24,18 @@ def _run(name: str, content: bytes, *arguments: str) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "in").write_bytes(content)
         done = subprocess.run([_tool(name), *arguments, "in"], cwd=folder, capture_output=True, check=False)
+        if unknown := re.search(rb"Value '(\w+)' is not defined for option 'gpu-name'", done.stderr):
+            raise IcosaError(f"this ptxas does not know the GPU {unknown[1].decode()}: install a newer one")
         if done.returncode:
             raise IcosaError(f"{name} failed: {done.stderr.decode(errors='replace').strip()[:300]}")
         return Path(folder, "out").read_bytes() if "out" in arguments else done.stdout
+
+
+@cache
+def release() -> int:
+    """The CUDA release that ptxas belongs to."""
+    found = re.search(r"release (\d+)", _run("ptxas", b"", "--version").decode())
+    return int(found[1]) if found else 0
 
 
 def assemble(ptx: bytes, architecture: str) -> bytes:

@@ -3,22 +3,31 @@
 import platform
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-from llvmlite import binding
+from llvmlite import binding, ir
 
+from icosa.backends.binary import Binary
 from icosa.backends.emitter import nvptx
-from icosa.backends.emitter.code import Code
-from icosa.backends.emitter.entry import emit_program
+from icosa.backends.emitter.code import Code, Isa
+from icosa.backends.emitter.device import BlockKernel, emit_device
+from icosa.backends.emitter.flat import Flattened
+from icosa.backends.emitter.host import SHARED_BLOCKS, emit_host
 from icosa.backends.emitter.machine import Machine
-from icosa.backends.emitter.maps import MapKernel, ScalarKernel
+from icosa.backends.emitter.maps import MapKernel, blocks_read
+from icosa.backends.emitter.neon import NeonKernel, NeonMachine
+from icosa.backends.emitter.packed import PackedKernel
+from icosa.backends.emitter.schedule import Schedule
+from icosa.backends.emitter.step import Plan
 from icosa.backends.emitter.x86 import Avx2Kernel, Avx512Kernel, X86Machine
+from icosa.backends.engine import Records
 from icosa.ir.errors import IcosaError
 from icosa.ir.graph import Node, Program
 
-X86, ARM, PTX = "x86_64", "aarch64", "nvptx64"
+X86, ARM, RISCV, PTX = "x86_64", "aarch64", "riscv32", "nvptx64"
 _V3 = ("avx", "avx2", "bmi", "bmi2", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+_GPUS = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
 
 
 @dataclass(frozen=True)
@@ -27,8 +36,13 @@ class Target:
     architecture: str
     cpu: str
     machine: Callable[[Code], Machine] = Machine
-    kernel: Callable[[Node], MapKernel] = ScalarKernel
+    kernel: Callable[[Node, int], MapKernel] = lambda node, _: PackedKernel(node)  # given the threads that share a row
     needs: tuple[str, ...] = ()  # features of the host
+    isa: Isa = field(default_factory=Isa)
+
+    def multiplying(self) -> "Target":
+        """The same target, with products by its multiplier if it has one."""
+        return self if self.architecture == RISCV else replace(self, isa=replace(self.isa, multiplies=True))
 
 
 TARGETS = {
@@ -36,17 +50,18 @@ TARGETS = {
     for target in (  # on each architecture, the fastest first
         Target("x86-64-v4", X86, "x86-64-v4", lambda code: X86Machine(code, 16, 2), Avx512Kernel, _V4),
         Target("x86-64-v3", X86, "x86-64-v3", lambda code: X86Machine(code, 8, 4), Avx2Kernel, _V3),
-        Target("x86-64", X86, "x86-64"),
-        Target("aarch64", ARM, "generic"),
-        *(Target(name, PTX, "sm_80", nvptx.Block) for name in ("sm_80", "sm_90")),
+        Target("x86-64", X86, "x86-64", lambda code: X86Machine(code, 1, 1)),
+        Target("aarch64", ARM, "generic", lambda code: NeonMachine(code, 16), NeonKernel),
+        Target("rv32i", RISCV, "generic-rv32", isa=Isa(32, 32, counts_zeros=False)),
+        *(Target(name, PTX, "sm_80", kernel=BlockKernel, isa=nvptx.ISA) for name in _GPUS),
     )
 }
 
 
 def find_target(name: str) -> Target:
-    if name not in TARGETS:
+    if name.lower() not in TARGETS:
         raise IcosaError(f"there is no target {name!r}: choose from {', '.join(TARGETS)}")
-    return TARGETS[name]
+    return TARGETS[name.lower()]
 
 
 def _host_architecture() -> str:
@@ -62,21 +77,14 @@ def host_targets() -> list[Target]:
     return [target for target in native if all(binding.get_host_cpu_features().get(need) for need in target.needs)]
 
 
-@dataclass(frozen=True)
-class Binary:
-    """An object file, or PTX text, with the data that it reads and the words of working memory that it needs."""
-
-    code: bytes
-    constants: bytes
-    arena_size: int
-
-
 def target_machine(target: Target) -> binding.TargetMachine:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     if target.architecture == PTX:
         # At any higher level LLVM forms addresses with mul.wide. ptxas does the optimising.
         return binding.Target.from_triple("nvptx64-nvidia-cuda").create_target_machine(target.cpu, "+ptx70", opt=0)
+    if target.architecture == RISCV:  # for bare metal, where code is not relocated
+        return binding.Target.from_triple("riscv32-unknown-elf").create_target_machine(target.cpu, codemodel="small")
     native = target.architecture == _host_architecture()
     triple = binding.get_process_triple() if native else f"{target.architecture}-unknown-linux-gnu"
     return binding.Target.from_triple(triple).create_target_machine(target.cpu, opt=2, reloc="pic", codemodel="small")
@@ -99,6 +107,18 @@ def generate(text: str, target: Target) -> bytes:
     return bytes(machine.emit_assembly(module).encode() if target.architecture == PTX else machine.emit_object(module))
 
 
-def build(program: Program, target: Target) -> Binary:
-    emitted = emit_program(program, target.machine, target.kernel, nvptx.GLOBAL if target.architecture == PTX else 0)
-    return Binary(generate(str(emitted.module), target), emitted.constants, emitted.arena_size)
+def planned(program: Program, target: Target, threads: int = 1) -> Plan:
+    def kernel(node: Node) -> MapKernel:
+        return target.kernel(node, threads if node.shape[0] < threads and blocks_read(node) >= SHARED_BLOCKS else 1)
+
+    return Plan(Schedule(program, Flattened(program, kernel)), Records.of(program))
+
+
+def build(program: Program, target: Target, threads: int = 1) -> Binary:
+    """The code that this process runs. `threads` may share a stream's wide maps."""
+    module, plan = ir.Module(), planned(program, target, threads)
+    if target.architecture == PTX:
+        launches, arena_size = emit_device(module, target.isa, plan)
+        return Binary(generate(str(module), target), plan.constants.content(), arena_size, launches)
+    team = emit_host(module, target.isa, plan, target.machine, threads)
+    return Binary(generate(str(module), target), plan.constants.content(), team.arena_size, helped=bool(team.jobs))

@@ -3,7 +3,7 @@
 import io
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -59,21 +59,27 @@ def _count_calls(port: Port, array: Array) -> tuple[int, bool]:
     return array.size // size, stacked and shape[:1] != (1,)
 
 
-def as_calls(ports: Mapping[str, Port], given: Mapping[str, Any]) -> tuple[dict[str, Array], int, bool]:
-    """The array of each port, the number of calls in them, and whether results should keep an axis of calls."""
+def as_calls(
+    ports: Mapping[str, Port], given: Mapping[str, Any], resident: Callable[[str, Any], Any] = lambda *_: None
+) -> tuple[dict[str, Any], int, bool]:
+    """The array of each port, the number of calls in them, and whether results should keep an axis of calls.
+
+    `resident` may claim an array that lies on a device.
+    """
     if not hasattr(given, "keys"):
         raise IcosaError(f"inputs are given by name, as a dict with the keys: {', '.join(ports)}")
     calls, count, stacked = {}, 0, False
     for name, port in ports.items():
         if name not in given:
             raise IcosaError(f"input {name} is missing (given: {', '.join(map(str, given)) or 'nothing'})")
-        calls[name] = as_numbers(name, given[name])
+        claimed = resident(name, given[name])
+        calls[name] = as_numbers(name, given[name]) if claimed is None else claimed
         previous, (count, stacked) = count, _count_calls(port, calls[name])
         if previous and previous != count:
             raise IcosaError("the inputs have different numbers of rows")
     return calls, count or 1, stacked
 
 
-def from_calls(results: Mapping[str, Array], stacked: bool) -> dict[str, Array]:
-    """Results `[steps, streams, *shape]`, laid out as their inputs were."""
-    return {name: x.reshape(-1, *x.shape[2 if stacked else 3 :]) for name, x in results.items()}
+def merged(result: Array, stacked: bool) -> Array:
+    """A result `[steps, streams, *shape]`, laid out as its inputs were."""
+    return result.reshape(-1, *result.shape[2 if stacked else 3 :])

@@ -177,7 +177,8 @@ def compile(
                 raise IcosaError("calibration rows are among the held-out rows: keep them apart, or give only --data")
 
     progress("building the machine code, and measuring the export gap")
-    session = Session(Artifact(lowered.program, {}))  # it is audited as it is built
+    multiplier = {"multiplier": "multiplier-at-serving" not in rules.severities}
+    session = Session(Artifact(lowered.program, multiplier))  # it is audited as it is built
     bar, gaps = registered.bar if registered else rules.bar, lowered.gaps
     measured = {
         name: part and _measure(pipeline, lowered.program, session, part)
@@ -196,6 +197,7 @@ def compile(
         "policy": rules.name,
         "decisions": rules.decisions,
         "settings": rules.settings,
+        **multiplier,
         "findings": [finding.to_json() for finding in judged],
         "sheet": registered.record() if registered else None,
         **_describe_program(lowered.program, snaps, {"snap": asdict(method), "activations": activations}),

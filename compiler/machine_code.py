@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from icosa.backends import cache, nvidia, targets
 from icosa.backends.audit import Audit, audit_object, audit_ptx, audit_sass
+from icosa.backends.binary import Binary
 from icosa.backends.engine import Engine
-from icosa.backends.targets import PTX, Binary, Target
+from icosa.backends.targets import PTX, X86, Target
 from icosa.ir.artifact import Artifact
 from icosa.ir.errors import IcosaError
 from icosa.ir.files import PathLike
@@ -15,32 +16,40 @@ BACKENDS = ("cpu", "cuda", "reference")
 MAX_THREADS = 1024
 
 
-def _built(artifact: Artifact, target: Target) -> tuple[Binary, AuditReport]:
-    binary = targets.build(artifact.program, target)
+def allowed_target(artifact: Artifact, target: Target) -> Target:
+    """With its multiplier, if the artifact's policy has that rule off."""
+    return target.multiplying() if artifact.manifest.get("multiplier") else target
+
+
+def audit_code(code: bytes, target: Target) -> tuple[bytes, AuditReport]:
+    """Also gives the code in the form that is loaded, which for PTX is a cubin."""
     audits: list[Audit]
     if target.architecture == PTX:
-        cubin = nvidia.assemble(binary.code, target.name)
-        audits = [audit_ptx(binary.code.decode()), audit_sass(nvidia.disassemble(cubin))]
-        binary = replace(binary, code=cubin)
+        cubin = nvidia.assemble(code, target.name)
+        code, audits = cubin, [audit_ptx(code.decode()), audit_sass(nvidia.disassemble(cubin))]
     else:
-        audits = [audit_object(binary.code, target.architecture)]
-    return binary, AuditReport(target.name, audits)
+        audits = [audit_object(code, "X86" if target.architecture == X86 else "ARM64")]
+    return code, AuditReport(target.name, [x.with_multiplier() if target.isa.multiplies else x for x in audits])
 
 
 def audit(artifact: PathLike, target: str | None = None) -> AuditReport:
     """Builds the artifact afresh for `target` (by default this CPU), and checks every instruction."""
-    chosen = targets.find_target(target) if target else targets.host_targets()[0]
-    return _built(Artifact.load(artifact), chosen)[1]
+    chosen, loaded = targets.find_target(target) if target else targets.host_targets()[0], Artifact.load(artifact)
+    chosen = allowed_target(loaded, chosen)
+    return audit_code(targets.build(loaded.program, chosen).code, chosen)[1]
 
 
-def audited_binary(artifact: Artifact, target: Target) -> Binary:
+def audited_binary(artifact: Artifact, target: Target, threads: int = 1) -> Binary:
+    target = allowed_target(artifact, target)
+
     def make() -> Binary:
-        binary, report = _built(artifact, target)
+        binary = targets.build(artifact.program, target, threads)
+        code, report = audit_code(binary.code, target)
         if not report.ok:
             raise RuleError(report)
-        return binary
+        return replace(binary, code=code)
 
-    return cache.cached(f"{artifact.program_hash} {target.name}", make)
+    return cache.cached(f"{artifact.program_hash} {target.name} {target.isa} {threads}", make)
 
 
 def start_engine(artifact: Artifact, backend: str, threads: int = 1, target: str | None = None) -> Engine:
@@ -49,18 +58,23 @@ def start_engine(artifact: Artifact, backend: str, threads: int = 1, target: str
     if target and backend != "cpu":
         raise IcosaError("only the cpu backend takes a target")
     if backend == "cpu":
-        from icosa.backends.cpu import Cpu
+        from icosa.backends.cpu import Cpu, usable_threads
 
         runnable = targets.host_targets()
         chosen = targets.find_target(target) if target else runnable[0]
         if chosen not in runnable:
             raise IcosaError(f"this CPU cannot run {target}: choose from {', '.join(t.name for t in runnable)}")
-        return Cpu(artifact.program, chosen, audited_binary(artifact, chosen), threads)
+        threads = usable_threads(threads)
+        return Cpu(artifact.program, chosen, audited_binary(artifact, chosen, threads), threads)
     if backend == "cuda":
         from icosa.runtime_cuda.driver import Device
         from icosa.runtime_cuda.engine import Cuda
 
         device = Device()
+        if device.release < nvidia.release():
+            raise IcosaError(
+                f"the NVIDIA driver serves CUDA {device.release}, and ptxas needs {nvidia.release()}: upgrade it"
+            )
         chosen = replace(targets.TARGETS["sm_80"], name=device.architecture)
         return Cuda(artifact.program, audited_binary(artifact, chosen), device)
     if backend == "reference":

@@ -228,6 +228,8 @@ class AuditReport(Report):
     def summary(self) -> Iterator[str]:
         for audit in self.audits:
             verdict = "FAILED" if audit.violations else "no float, multiply, divide or library call"
+            if audit.multiplies and not audit.violations:
+                verdict = f"no float, divide or library call; {audit.multiplies:,} multiply, as the policy allows"
             yield f"{self.target} {audit.form}: {counted(audit.instructions, 'instruction')}, {verdict}"
             if audit.counted:
                 yield "  only moving or shifting bits: " + ", ".join(

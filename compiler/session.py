@@ -1,6 +1,6 @@
 """Serving an artifact. Nothing here imports torch, onnx or scipy."""
 
-import hashlib
+import operator
 import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,56 +9,50 @@ from typing import Any, overload
 
 import numpy as np
 
-from icosa import arrays
-from icosa.backends.engine import RANDOM, Engine, Sampling
+from icosa import arrays, generation
+from icosa.backends.engine import INVALID, Call, Mode
+from icosa.frames import Frame
 from icosa.ir.artifact import FORMAT, Artifact
 from icosa.ir.errors import IcosaError
 from icosa.ir.files import PathLike
-from icosa.ir.ports import EXPONENT, SATURATED, Interface, Port
+from icosa.ir.ports import SATURATED
 from icosa.ir.types import Array
 from icosa.machine_code import start_engine
 from icosa.text import TOKENIZER, Text
 
-_KEPT_BYTES = 1 << 24  # the records of a call are kept for the next, up to this size
-_LARGEST_CHUNK = 1024  # tokens generated between two results of `stream`
+Prompt = str | Sequence[int]
 
 
 class SaturationWarning(UserWarning):
     """A value lay outside a table's domain or an index range, and was clamped."""
 
 
-class _Frame:
-    """The records of one call, bound to an engine. A call of the same size reuses them."""
-
-    def __init__(self, engine: Engine, steps: int, streams: int) -> None:
-        records = engine.records
-        self.size, self.states = (steps, streams), records.states.zeros(streams)
-        inputs, outputs = records.inputs.zeros(steps, streams), records.outputs.zeros(steps, streams)
-        self.execute = engine.bind(self.states, inputs, outputs, Sampling.NONE, 0)
-        self.integers = records.inputs.unpack(inputs) | records.states.unpack(self.states[None])
-        self.results = records.outputs.unpack(outputs)
-        self.small = inputs.nbytes + outputs.nbytes + self.states.nbytes <= _KEPT_BYTES
-
-
-def _decode(integers: Mapping[str, Array], ports: Mapping[str, Port], raw: bool) -> dict[str, Array]:
-    if raw:
-        return {name: x.copy() for name, x in integers.items() if name.removesuffix(EXPONENT) in ports}
-    return {name: port.decode(integers) for name, port in ports.items()}
-
-
 class Session:
-    """A loaded artifact, with the state of one stream. Every backend gives the same integers."""
+    """A loaded artifact, with the state of one stream. Every backend gives the same integers.
+
+    It serves one call at a time. Separate sessions run at once, since machine code does not hold the GIL.
+    """
 
     def __init__(self, artifact: Artifact, backend: str = "cpu", threads: int = 1, target: str | None = None) -> None:
-        self.manifest, self.interface = artifact.manifest, Interface.of(artifact.program)
+        self._engine = start_engine(artifact, backend, threads, target)
+        self._records, self._options = self._engine.records, (backend, threads, target)
+        self._source = artifact.content or artifact
+        self.manifest, self.interface = artifact.manifest, self._records.interface
         self.text = Text(artifact.extras.get(TOKENIZER))
         self.saturated = 0  # values clamped so far
-        self._engine = start_engine(artifact, backend, threads, target)
-        self._records = self._engine.records
         self._state = self._records.states.zeros(1)
-        self._frame: _Frame | None = None
+        self._frame: Frame | None = None
         self._counter = self._records.states.fields.get(SATURATED)
         self._busy = threading.RLock()
+        self._vocabulary = self.interface.language[1].node.size if self.interface.language else 0
+        if self._vocabulary:  # a bare token has a frame of its own, which works on the state in place
+            self._token_frame = Frame(self._engine, 1, 1, False, self._state)
+            self._token_frame.lay_out({}, stacked=False)
+            self._token = self._token_frame.call.inputs.reshape(-1).data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        content = self._source.to_bytes() if isinstance(self._source, Artifact) else bytes(self._source)
+        return _unpickled, (content, self._options, self.save_state())
 
     def _note_saturation(self, states: Array) -> None:
         if self._counter and np.count_nonzero(counts := states[:, self._counter]):
@@ -66,31 +60,48 @@ class Session:
             counts[:] = 0
             warnings.warn(f"{count} values were clamped to a table's domain or an index range", SaturationWarning, 4)
 
-    def advance(
-        self, inputs: Mapping[str, Array], steps: int, streams: int, raw: bool = False, state: Array | None = None
-    ) -> dict[str, Array]:
-        """Runs independent streams. Arrays are `[steps, streams, *shape]`.
+    def _frame_for(self, steps: int, streams: int, raw: bool, state: Array | None = None) -> Frame:
+        frame = self._frame
+        if frame is None or frame.key != (steps, streams, raw):
+            frame = Frame(self._engine, steps, streams, raw)
+            self._frame = frame if frame.small else None
+        frame.states[:] = 0 if state is None else state
+        return frame
 
-        They start from zero, from `state` (which is updated), or from state among `inputs` (whose next is returned).
-        """
-        interface = self.interface
-        with self._busy:
-            frame = self._frame
-            if frame is None or frame.size != (steps, streams):
-                frame = _Frame(self._engine, steps, streams)
-                self._frame = frame if frame.small else None
-            if interface.states:
-                frame.states[:] = 0 if state is None else state
-            for name, values in inputs.items():
-                (interface.inputs.get(name) or interface.states[name]).encode(values, frame.integers)
-            frame.execute()
+    def _checked(self, frame: Frame, inputs: Mapping[str, Any]) -> None:
+        if np.count_nonzero(frame.invalid):
+            frame.refuse_invalid(inputs)
+        if self._counter:
             self._note_saturation(frame.states)
-            if state is not None:
-                state[:] = frame.states
-            results = _decode(frame.results, interface.outputs, raw)
-            if len(inputs) > len(interface.inputs):
-                results |= {f"next_{name}": x for name, x in _decode(frame.integers, interface.states, raw).items()}
-            return results
+
+    def advance(self, inputs: Mapping[str, Array], steps: int, streams: int) -> dict[str, Array]:
+        """Runs independent streams from zero state. Arrays are `[steps, streams, *shape]`."""
+        with self._busy:
+            frame = self._frame_for(steps, streams, False)
+            frame.fill(inputs)
+            frame.execute()
+            self._checked(frame, inputs)
+            return {name: x.astype(x.dtype if x.dtype.kind == "f" else np.int64) for name, x in frame.results.items()}
+
+    def _serve(self, inputs: Any, raw: bool, state: Array | None) -> dict[str, Any]:
+        ports, states, frame = self.interface.inputs, self.interface.states, self._frame
+        if frame and frame.raw == raw and frame.refill(inputs):
+            if states:
+                frame.states[:] = 0 if state is None else state
+            frame.execute()
+            self._checked(frame, inputs)
+            results = frame.take()
+        else:
+            given = state is None and hasattr(inputs, "keys") and not states.keys().isdisjoint(inputs.keys())
+            calls, count, stacked = arrays.as_calls(ports | states if given else ports, inputs, self._engine.resident)
+            frame = self._frame_for(*((count, 1) if states and not given else (1, count)), raw, state)
+            results = frame.serve(calls, stacked)
+            self._checked(frame, calls)
+            if given:
+                results |= {name: arrays.merged(x, stacked) for name, x in frame.next_states().items()}
+        if states and state is not None:
+            state[:] = frame.states
+        return results
 
     def run(self, inputs: Mapping[str, Any], raw: bool = False) -> dict[str, Array]:
         """The outputs for a batch, as floats, or with `raw` as the served integers and their exponents.
@@ -98,85 +109,107 @@ class Session:
         For a stateful model the rows are consecutive steps from zero state. If the state inputs are given too, the
         rows are independent and each `next_X` is returned. Neither touches the session's own state.
         """
-        ports, states = self.interface.inputs, self.interface.states
-        in_turn = bool(states) and states.keys().isdisjoint(inputs)
-        calls, count, stacked = arrays.as_calls(ports | states if states and not in_turn else ports, inputs)
-        results = self.advance(calls, count, 1, raw) if in_turn else self.advance(calls, 1, count, raw)
-        return arrays.from_calls(results, stacked)
+        with self._busy:
+            return self._serve(inputs, raw, None)
 
     def step(self, inputs: Any, raw: bool = False) -> dict[str, Array]:
         """Advances the session's state by one step for each row. A language model also takes a bare token."""
-        if self.interface.language and not isinstance(inputs, Mapping):
-            inputs = {self.interface.language[0].name: inputs}
-        calls, count, stacked = arrays.as_calls(self.interface.inputs, inputs)
-        return arrays.from_calls(self.advance(calls, count, 1, raw, self._state), stacked)
+        with self._busy:
+            if isinstance(inputs, int | np.integer) and 0 <= inputs < self._vocabulary and not raw:
+                self._token[0] = int(inputs)
+                self._token_frame.execute()
+                if self._counter:
+                    self._note_saturation(self._state)
+                return self._token_frame.take()
+            if self.interface.language and not isinstance(inputs, Mapping):
+                inputs = {self.interface.language[0].name: inputs}
+            return self._serve(inputs, raw, self._state)
 
     def reset(self) -> None:
-        self._state = self._records.states.zeros(1)
+        with self._busy:
+            self._state[:] = 0
 
     def save_state(self) -> dict[str, Array]:
         """The state as integer arrays, which any backend can restore."""
-        return {name: x[0].copy() for name, x in self._records.states.unpack(self._state).items()}
+        with self._busy:
+            return {
+                name: x[0].copy() for name, x in self._records.states.unpack(self._state).items() if name != INVALID
+            }
 
     def restore_state(self, state: Mapping[str, Any]) -> None:
         record, restored = self._records.states, self._records.states.zeros(1)
-        for name, shape in record.shapes.items():
+        for name in (name for name in record.shapes if name != INVALID):
             array = arrays.as_numbers(name, state.get(name, ()))
             low, high = self._records.state_ranges.get(name, (-(1 << 31), (1 << 31) - 1))
-            if array.shape != shape or array.dtype.kind not in "iu" or array.min() < low or array.max() > high:
+            fits = array.shape == record.shapes[name] and array.dtype.kind in "iu"
+            if not fits or array.min() < low or array.max() > high:
                 raise IcosaError(f"this is not a saved state of this model: {name} does not fit")
             record.pack(restored, {name: array[None]})
-        self._state = restored
+        with self._busy:
+            self._state[:] = restored
 
-    def _prompt_tokens(self, prompt: str | Sequence[int], tokens: int, seed: int | None) -> Array:
+    def _prompt_tokens(self, prompt: Prompt, tokens: int, seed: int | None) -> Array:
         if not self.interface.language:
             raise IcosaError(
                 "this is not a language model: that has one token input and one output over its vocabulary"
             )
         if seed is not None and not self.interface.gives_weights:
             raise IcosaError("the model's outputs can be negative, so they are scores: decode greedily, with no seed")
-        given = (
-            self.text.encode(prompt, self.interface.language[1].node.size)
-            if isinstance(prompt, str)
-            else arrays.as_numbers("a prompt", prompt)
-        )
+        is_text = isinstance(prompt, str)
+        given = self.text.encode(str(prompt), self._vocabulary) if is_text else arrays.as_numbers("a prompt", prompt)
         if given.ndim != 1 or not given.size or tokens < 0:
             raise IcosaError("generating needs a prompt of at least one token, and a count that is not negative")
         self.interface.language[0].check_integers(given)
         return given
 
-    def _chunks(self, prompt: Array, tokens: int, seed: int | None) -> Iterator[Array]:
-        """Generates from zero state, in growing chunks. It is greedy unless there is a seed."""
-        pending, records = prompt, self._records
-        state = self._state = records.states.zeros(1)  # its own, should two generations be interleaved
-        if seed is not None:
-            words = np.frombuffer(hashlib.sha256(str(int(seed)).encode()).digest()[:16], "<i4")
-            records.states.pack(state, {RANDOM: words[None]})
-        sampling, chunk = Sampling.GREEDY if seed is None else Sampling.SEEDED, 1
-        while count := min(chunk, tokens):
-            rows = records.inputs.zeros(len(pending) + count, 1)
-            rows[: len(pending), 0, 0] = pending
+    def _chunks(self, prompts: list[Array], tokens: int, seed: int | None) -> Iterator[list[Array]]:
+        """From zero state, and greedily unless there is a seed. A lone stream's state becomes the session's."""
+
+        def execute(call: Call) -> None:
             with self._busy:
-                self._engine.bind(state, rows, records.outputs.zeros(1, 1), sampling, len(pending))()
-                self._note_saturation(state)
-            yield rows[len(pending) :, 0, 0]
-            pending, tokens, chunk = rows[-1:, 0, 0], tokens - count, min(8 * chunk, _LARGEST_CHUNK)
+                self._engine.bind(call)()
+                self._note_saturation(call.states)
+                if len(prompts) == 1:
+                    self._state[:] = call.states
+
+        states = generation.start_states(self._records, len(prompts), None if seed is None else operator.index(seed))
+        mode = Mode.GREEDY if seed is None else Mode.SEEDED
+        return generation.chunks(execute, self._records, states, prompts, tokens, mode)
 
     def stream(self, prompt: str, tokens: int = 200, seed: int | None = None) -> Iterator[str]:
         """The text that follows `prompt`, as it is generated."""
         given = self._prompt_tokens(prompt, tokens, seed)
-        return self.text.decode(given, self._chunks(given, tokens, seed))
+        return self.text.decode(given, (chunk for (chunk,) in self._chunks([given], tokens, seed)))
 
     @overload
     def generate(self, prompt: str, tokens: int = ..., seed: int | None = ...) -> str: ...
     @overload
     def generate(self, prompt: list[int], tokens: int = ..., seed: int | None = ...) -> list[int]: ...
-    def generate(self, prompt: str | list[int], tokens: int = 200, seed: int | None = None) -> str | list[int]:
-        """What follows `prompt`: text for text, and token numbers for token numbers."""
-        if isinstance(prompt, str):
-            return "".join(self.stream(prompt, tokens, seed))
-        given = self._prompt_tokens(prompt, tokens, seed)
-        return [token for chunk in self._chunks(given, tokens, seed) for token in chunk.tolist()]
+    @overload
+    def generate(self, prompt: list[str], tokens: int = ..., seed: int | None = ...) -> list[str]: ...
+    @overload
+    def generate(self, prompt: list[list[int]], tokens: int = ..., seed: int | None = ...) -> list[list[int]]: ...
+    def generate(self, prompt: Any, tokens: int = 200, seed: int | None = None) -> Any:
+        """What follows `prompt`: text for text, and token numbers for token numbers.
+
+        A list of prompts is served together and gives a list. Prompt n is sampled with `seed + n`.
+        """
+        many = isinstance(prompt, list | tuple) and any(isinstance(x, str) or np.ndim(x) for x in prompt[:1])
+        prompts = list(prompt) if many else [prompt]
+        given = [self._prompt_tokens(x, tokens, seed) for x in prompts]
+        pieces = list(self._chunks(given, tokens, seed))
+        results: list[Any] = []
+        for stream, own in enumerate(prompts):
+            following = np.concatenate([np.zeros(0, np.int32), *(piece[stream] for piece in pieces)])
+            is_text = isinstance(own, str)
+            results.append("".join(self.text.decode(given[stream], [following])) if is_text else following.tolist())
+        return results if many else results[0]
+
+
+def _unpickled(content: bytes, options: tuple[str, int, str | None], state: dict[str, Array]) -> Session:
+    session = Session(Artifact.from_bytes(content, "the pickled artifact"), *options)
+    session.restore_state(state)
+    return session
 
 
 def load(path: PathLike, backend: str = "cpu", threads: int = 1, target: str | None = None) -> Session:

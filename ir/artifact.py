@@ -57,8 +57,8 @@ def is_artifact(path: files.PathLike) -> bool:
         return False
 
 
-def _checksum(content: bytes, span: tuple[int, int]) -> bytes:
-    digest = hashlib.sha256(content[: span[0]] + _UNSIGNED.encode())
+def _checksum(content: bytes | memoryview, span: tuple[int, int]) -> bytes:
+    digest = hashlib.sha256(bytes(content[: span[0]]) + _UNSIGNED.encode())
     digest.update(memoryview(content)[span[1] :])
     return digest.hexdigest().encode()
 
@@ -68,6 +68,7 @@ class Artifact:
     program: Program
     manifest: dict[str, Any]
     extras: dict[str, Array] = field(default_factory=dict)  # tensors that the manifest names, and serving does not need
+    content: bytes | memoryview | None = None  # that it was read from
 
     @cached_property
     def text(self) -> str:
@@ -81,7 +82,7 @@ class Artifact:
     def program_hash(self) -> str:
         """Identifies what is computed, whatever the manifest says."""
         digest = hashlib.sha256(self.text.encode())
-        for tensor in self.tensors.values():
+        for _, tensor in sorted(self.tensors.items()):
             digest.update(tensor.data)
         return digest.hexdigest()
 
@@ -96,20 +97,25 @@ class Artifact:
 
     @staticmethod
     def load(path: files.PathLike) -> "Artifact":
-        content = files.read_bytes(path)
-        stamp = _CHECKSUM.search(content, 0, 256)
+        return Artifact.from_bytes(files.mapped(path), str(path))
+
+    @staticmethod
+    def from_bytes(content: bytes | memoryview, name: str) -> "Artifact":
+        stamp = _CHECKSUM.search(bytes(content[:256]))
         if not stamp:
-            raise IcosaError(f"{path} is not an icosa artifact, or its header is damaged")
+            raise IcosaError(f"{name} is not an icosa artifact, or its header is damaged")
         if _checksum(content, stamp.span(1)) != stamp[1]:
-            raise IcosaError(f"{path} is truncated or altered: its checksum does not match")
+            raise IcosaError(f"{name} is truncated or altered: its checksum does not match")
         try:
             length = int.from_bytes(content[:8], "little")
-            header = json.loads(json.loads(content[8 : 8 + length])["__metadata__"]["icosa"])
+            header = json.loads(json.loads(bytes(content[8 : 8 + length]))["__metadata__"]["icosa"])
             if header["format"] != FORMAT:
                 raise IcosaError(f"it has format {header['format']}, and this version reads {FORMAT}: upgrade icosa")
-            tensors = safetensors.numpy.load(content)
-            program = parse_program(header["ir"], lambda name, type_: _unpack(tensors[f"@{name}"], type_))
+            tensors = safetensors.numpy.load(bytes(content))
+            program = parse_program(header["ir"], lambda key, type_: _unpack(tensors[f"@{key}"], type_))
             verify_served(program)
-            return Artifact(program, header["manifest"], {name: x for name, x in tensors.items() if name[0] != "@"})
         except (IcosaError, KeyError, ValueError, safetensors.SafetensorError) as error:
-            raise IcosaError(f"cannot load {path}: {first_line(error)}") from None
+            raise IcosaError(f"cannot load {name}: {first_line(error)}") from None
+        artifact = Artifact(program, header["manifest"], {k: x for k, x in tensors.items() if k[0] != "@"}, content)
+        vars(artifact).update(text=header["ir"], tensors={k: x for k, x in tensors.items() if k[0] == "@"})
+        return artifact

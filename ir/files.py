@@ -1,5 +1,6 @@
 """Reading and writing users' files."""
 
+import mmap
 import os
 import secrets
 from pathlib import Path
@@ -22,6 +23,16 @@ def read_bytes(path: PathLike) -> bytes:
         return Path(path).read_bytes()
     except OSError as error:
         raise IcosaError(f"cannot read {path}: {error.strerror}") from None
+
+
+def mapped(path: PathLike) -> memoryview:
+    """A file's bytes, without copying them."""
+    refuse_pointer(path)
+    try:
+        with Path(path).open("rb") as file:
+            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    except (OSError, ValueError):  # it is missing, empty or a pipe
+        return memoryview(read_bytes(path))
 
 
 def read_text(path: PathLike) -> str:

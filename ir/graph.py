@@ -316,6 +316,12 @@ class Program:
         """Each state input, with the node that gives its next value."""
         return {x: self.outputs[f"next_{x.name}"] for x in self.inputs if f"next_{x.name}" in self.outputs}
 
+    @cached_property
+    def results(self) -> dict[str, Node]:
+        """The outputs that are not state."""
+        following = {f"next_{x.name}" for x in self.states}
+        return {name: x for name, x in self.outputs.items() if name not in following}
+
     def rewrite(self, stage: str, rule: Callable[[Node, list[Node], Mapping[Node, Node]], Node | None]) -> Program:
         """A program in which each node is `rule(node, new operands, all new nodes so far)`, or is kept on None."""
         new: dict[Node, Node] = {}

@@ -5,14 +5,14 @@ exponent for each row. Converting at this boundary is not part of serving.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from icosa.ir.errors import IcosaError
-from icosa.ir.graph import Node, Program
+from icosa.ir.graph import Node, Program, placeholder
 from icosa.ir.types import Array, Shape
 
 EXPONENT = ".exponent"
@@ -33,12 +33,16 @@ def exponent_shape(shape: Shape) -> Shape:
     return tuple(1 if axis in row_axes(shape) else n for axis, n in enumerate(shape))
 
 
+def not_finite(names: Iterable[str]) -> IcosaError:
+    return IcosaError(f"input {' or '.join(names)} has a NaN, or a value that is infinite in float32")
+
+
 @dataclass(frozen=True)
 class Port:
     """An input or output as the source model names it. Arrays may have leading axes of calls."""
 
     name: str
-    node: Node
+    node: Node  # its type and range alone, so that a port keeps no weights alive
     is_float: bool
 
     @cached_property
@@ -59,26 +63,19 @@ class Port:
             self.check_integers(values)
             m[...] = values
             return
-        if values.dtype != np.float32:
-            with np.errstate(over="ignore"):
-                values = values.astype(np.float32)
-        e = integers[self.name + EXPONENT]
-        exponent: int | Array
-        if e.size == 1:  # the same as below, without the cost of arrays of one element
-            peak = float(max(values.flat[values.argmax()], -values.flat[values.argmin()]))
-            exponent = math.frexp(peak)[1] - 30
-        else:
-            peaks = np.abs(values).max(self._row_axes, keepdims=True)
-            peak, exponent = peaks.max(), np.frexp(peaks)[1] - 30
-        if not peak < math.inf:
-            raise IcosaError(f"input {self.name} has a NaN, or a value that is infinite in float32")
-        m[...], e[...] = np.ldexp(values, -exponent), exponent
+        with np.errstate(over="ignore"):
+            values = values.astype(np.float32, copy=False)
+        peaks = np.abs(values).max(self._row_axes, keepdims=True)
+        if not np.isfinite(peaks).all():
+            raise not_finite([self.name])
+        exponents = np.frexp(peaks)[1] - 30
+        m[...], integers[self.name + EXPONENT][...] = np.ldexp(values, -exponents), exponents
 
     def decode(self, integers: Mapping[str, Array]) -> Array:
         if not self.is_float:
             return integers[self.name].astype(np.int64)
-        values = integers[self.name].astype(np.float32)
-        return np.ldexp(values, integers[self.name + EXPONENT], out=values)
+        with np.errstate(over="ignore"):
+            return np.asarray(np.ldexp(integers[self.name], integers[self.name + EXPONENT], dtype=float), np.float32)
 
 
 @dataclass(frozen=True)
@@ -91,13 +88,13 @@ class Interface:
     def of(program: Program) -> "Interface":
         def ports(nodes: Mapping[str, Node]) -> dict[str, Port]:
             names = (name for name in nodes if not name.endswith((EXPONENT, SATURATED)))
-            return {name: Port(name, nodes[name], name + EXPONENT in nodes) for name in names}
+            shells = {name: placeholder(name, nodes[name].type, nodes[name].proven) for name in names}
+            return {name: Port(name, shell, name + EXPONENT in nodes) for name, shell in shells.items()}
 
         states = {x.name: x for x in program.states}
-        following = {f"next_{name}" for name in states}
         return Interface(
             ports({x.name: x for x in program.inputs if x.name not in states}),
-            ports({name: x for name, x in program.outputs.items() if name not in following}),
+            ports(program.results),
             ports(states),
         )
 

@@ -1,8 +1,9 @@
 """One GPU. Every driver call goes through `Device._call`, which turns a failure into an error that names it."""
 
+import copy
 import ctypes
 import importlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,12 +12,19 @@ from icosa.ir.types import Array
 
 OLDEST_CAPABILITY = (8, 0)
 _NO_GPU = "the cuda backend needs an NVIDIA GPU"
+_OLD_DRIVER = "the NVIDIA driver is older than the CUDA release of ptxas: upgrade it"
 _CAUSES = {
     "CUDA_ERROR_NO_DEVICE": f"{_NO_GPU}, and the driver found none",
     "CUDA_ERROR_STUB_LIBRARY": f"{_NO_GPU}, and only a stub of its driver is installed",
+    "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH": "the NVIDIA driver's library and kernel module differ in version: reboot",
+    "CUDA_ERROR_NOT_INITIALIZED": "CUDA does not work in a forked process: start workers with spawn",
+    "CUDA_ERROR_DEVICE_UNAVAILABLE": "another process has the GPU to itself",
     "CUDA_ERROR_OUT_OF_MEMORY": "the GPU is out of memory",
-    "CUDA_ERROR_INVALID_IMAGE": "the driver cannot load ptxas's code: it may be older than that CUDA release",
+    "CUDA_ERROR_INVALID_IMAGE": _OLD_DRIVER,
+    "CUDA_ERROR_NO_BINARY_FOR_GPU": _OLD_DRIVER,
 }
+Grid = tuple[int, int, int]
+Rows = tuple[int, int]  # an address, and the bytes from one row to the next
 
 
 def bindings() -> Any:
@@ -27,7 +35,10 @@ def bindings() -> Any:
 
 
 class Device:
-    """The first visible GPU, in its primary context, which other libraries in the process share."""
+    """The first visible GPU, in its primary context, which other libraries in the process share.
+
+    All work goes in order on one stream of its own. `close` frees whatever it made.
+    """
 
     def __init__(self) -> None:
         self._api = bindings()
@@ -40,10 +51,11 @@ class Device:
         self.architecture = f"sm_{capability[0]}{capability[1]}"
         if capability < OLDEST_CAPABILITY:
             raise IcosaError(f"this GPU is {self.architecture}, and the cuda backend needs sm_80 or newer")
+        self.release = int(self._call("cuDriverGetVersion")) // 1000  # of CUDA, the newest that the driver serves
         self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
         self._context: Any = None
-        self._module: Any = None
-        self._buffers: dict[str, tuple[int, int]] = {}
+        self._owned: dict[str, tuple[str, Any]] = {}  # by name: the call that frees it, and its handle
+        self._sizes: dict[str, int] = {}
 
     def _call(self, name: str, *arguments: Any) -> Any:
         status, *results = getattr(self._api, name)(*arguments)
@@ -54,6 +66,13 @@ class Device:
     def _attribute(self, name: str) -> int:
         attribute = getattr(self._api.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(self._call("cuDeviceGetAttribute", attribute, self._device))
+
+    def _own(self, name: str, destroy: str, create: str, *arguments: Any) -> Any:
+        """Makes something in the place of what had this name."""
+        if name in self._owned:
+            self._call(*self._owned.pop(name))
+        self._owned[name] = destroy, self._call(create, *arguments)
+        return self._owned[name][1]
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -66,45 +85,85 @@ class Device:
         finally:
             self._api.cuCtxPopCurrent()
 
-    def load(self, cubin: bytes, entry: str, shared_bytes: int) -> Any:
-        self._module = self._call("cuModuleLoadData", cubin)
-        function = self._call("cuModuleGetFunction", self._module, entry.encode())
+    @property
+    def _stream(self) -> Any:
+        if "stream" not in self._owned:
+            self._own("stream", "cuStreamDestroy", "cuStreamCreate", self._api.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        return self._owned["stream"][1]
+
+    def load(self, cubin: bytes, kernels: Sequence[tuple[str, int]]) -> list[Any]:
+        """The functions, given each one's name and the shared memory that its launches ask for."""
+        module = self._own("module", "cuModuleUnload", "cuModuleLoadData", cubin)
         limit = self._api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        self._call("cuFuncSetAttribute", function, limit, shared_bytes)
-        return function
+        functions = [self._call("cuModuleGetFunction", module, name.encode()) for name, _ in kernels]
+        for function, (_, shared_bytes) in zip(functions, kernels, strict=True):
+            self._call("cuFuncSetAttribute", function, limit, shared_bytes)
+        return functions
 
     def buffer(self, name: str, size: int) -> int:
         """The address of at least `size` bytes. A buffer is kept under its name, and replaced when it must grow."""
-        if name not in self._buffers or self._buffers[name][1] < size:
-            if name in self._buffers:
-                self._call("cuMemFree", self._buffers.pop(name)[0])
-            self._buffers[name] = int(self._call("cuMemAlloc", max(size, 1))), size
-        return self._buffers[name][0]
+        if name not in self._owned or self._sizes[name] < size:
+            self._own(name, "cuMemFree", "cuMemAlloc", max(size, 1))
+            self._sizes[name] = size
+        return int(self._owned[name][1])
 
     def upload(self, name: str, array: Array) -> int:
+        """From pageable memory, the driver has read the array by the time that this returns."""
         address = self.buffer(name, array.nbytes)
-        if array.nbytes:
-            self._call("cuMemcpyHtoD", address, array.ctypes.data, array.nbytes)
+        self._call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self._stream)
         return address
 
-    def download(self, name: str, array: Array) -> None:
-        if array.nbytes:
-            self._call("cuMemcpyDtoH", array.ctypes.data, self._buffers[name][0], array.nbytes)
+    def download(self, address: int, array: Array) -> None:
+        """The array is whole after `wait`."""
+        self._call("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, self._stream)
 
-    def launch(self, function: Any, blocks: int, threads: int, shared_bytes: int, arguments: Sequence[int]) -> None:
-        """Runs a kernel whose parameters are all 64 bits wide, and waits for it."""
+    def copy_rows(self, target: Rows, source: Rows, size: int, count: int) -> None:
+        rows = self._api.CUDA_MEMCPY2D()
+        rows.srcMemoryType = rows.dstMemoryType = self._api.CUmemorytype.CU_MEMORYTYPE_DEVICE
+        (rows.dstDevice, rows.dstPitch), (rows.srcDevice, rows.srcPitch) = target, source
+        rows.WidthInBytes, rows.Height = size, count
+        self._call("cuMemcpy2DAsync", rows, self._stream)
+
+    def holds(self, address: int) -> bool:
+        ordinal = self._api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        status, found = self._api.cuPointerGetAttribute(ordinal, address)
+        return not status and int(found) == 0
+
+    def launch(self, function: Any, grid: Grid, threads: int, shared_bytes: int, arguments: Sequence[int]) -> None:
+        """Of a kernel whose parameters are all 64 bits wide."""
         parameters = (tuple(map(int, arguments)), (ctypes.c_ulonglong,) * len(arguments))
-        self._call("cuLaunchKernel", function, blocks, 1, 1, threads, 1, 1, shared_bytes, 0, parameters, 0)
-        self._call("cuStreamSynchronize", 0)
+        self._call("cuLaunchKernel", function, *grid, threads, 1, 1, shared_bytes, self._stream, parameters, 0)
+
+    def record(self, launches: Callable[[], None]) -> None:
+        """Keeps what `launches` does as the graph that `replay` runs."""
+        stream = self._stream
+        self._call("cuStreamBeginCapture", stream, self._api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+        try:
+            launches()
+        finally:
+            graph = self._own("graph", "cuGraphDestroy", "cuStreamEndCapture", stream)
+        self._own("replay", "cuGraphExecDestroy", "cuGraphInstantiate", graph, 0)
+
+    def replay(self, times: int) -> None:
+        for _ in range(times):
+            self._call("cuGraphLaunch", self._owned["replay"][1], self._stream)
+
+    def wait(self, everything: bool = False) -> None:
+        """For this stream, or for other libraries' work as well."""
+        self._call("cuCtxSynchronize") if everything else self._call("cuStreamSynchronize", self._stream)
 
     def close(self) -> None:
-        """Frees everything. Statuses are ignored: after a failed launch every call repeats that failure."""
+        """Statuses are ignored: after a failed launch every call repeats that failure."""
         if self._context is not None:
             self._api.cuCtxPushCurrent(self._context)
-            for address, _ in self._buffers.values():
-                self._api.cuMemFree(address)
-            if self._module is not None:
-                self._api.cuModuleUnload(self._module)
+            for destroy, handle in reversed(self._owned.values()):
+                getattr(self._api, destroy)(handle)
             self._api.cuCtxPopCurrent()
             self._api.cuDevicePrimaryCtxRelease(self._device)
-            self._context, self._module, self._buffers = None, None, {}
+            self._context, self._owned = None, {}
+
+    def sibling(self) -> "Device":
+        """The same GPU, for things that outlive this object's."""
+        other = copy.copy(self)
+        other._context, other._owned, other._sizes = None, {}, {}
+        return other

@@ -1,20 +1,27 @@
-"""Runs a program in one launch: a thread block for each stream, with the token loop and sampler on the device."""
+"""Runs a program's kernels, under the schedule that the compiler chose. No token makes a round trip to the host."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from icosa.backends.emitter import nvptx
-from icosa.backends.emitter.entry import ENTRY, run_counts
-from icosa.backends.engine import Engine, Sampling
-from icosa.backends.targets import Binary
+from icosa.backends.binary import Binary
+from icosa.backends.engine import Call, Engine, Mode, Record, Results
+from icosa.ir.errors import IcosaError
 from icosa.ir.graph import Program
-from icosa.ir.types import Array
-from icosa.runtime_cuda.driver import Device
+from icosa.runtime_cuda.arrays import DeviceArray
+from icosa.runtime_cuda.driver import Device, Rows
 
-_BLOCKS_PER_MULTIPROCESSOR = 4
+_BLOCKS_PER_MULTIPROCESSOR = 8
+_WAVE_BYTES, _WAVE_STREAMS = 1 << 30, 65535  # the wide schedule serves streams in waves of at most this much
+
+
+def _field(address: int, record: Record, name: str) -> tuple[Rows, int]:
+    """Where a field lies in an array of records, and its bytes."""
+    span = record.fields[name]
+    return (address + 4 * span.start, 4 * record.size), 4 * (span.stop - span.start)
 
 
 class Cuda(Engine):
@@ -22,26 +29,74 @@ class Cuda(Engine):
 
     def __init__(self, program: Program, binary: Binary, device: Device) -> None:
         super().__init__(program)
-        self._device = device
+        self._device, self._launches, self._arena_bytes = device, binary.launches, 4 * binary.arena_size
+        self._recorded: list[int] | None = None  # the arguments in the graph
         weakref.finalize(self, device.close)
-        arena = 4 * binary.arena_size
-        self._shared_bytes, self._global_bytes = (arena, 0) if nvptx.fits_shared(binary.arena_size) else (0, arena)
         with device.current():
-            self._function = device.load(binary.code, ENTRY, self._shared_bytes)
+            self._functions = device.load(binary.code, [(x.name, x.shared_bytes) for x in binary.launches])
             self._constants = device.upload("constants", np.frombuffer(binary.constants, np.uint8))
+            device.wait()
 
-    def bind(self, states: Array, inputs: Array, outputs: Array, sampling: Sampling, forced: int) -> Callable[[], None]:
-        return partial(self._execute, states, inputs, outputs, sampling, forced)
+    def bind(self, call: Call) -> Callable[[], None]:
+        return partial(self._execute, call)
 
-    def _execute(self, states: Array, inputs: Array, outputs: Array, sampling: Sampling, forced: int) -> None:
-        device = self._device
-        blocks = min(len(states), _BLOCKS_PER_MULTIPROCESSOR * device.multiprocessors)
-        arrays = {"states": states, "inputs": inputs, "outputs": outputs}
+    def resident(self, name: str, value: Any) -> Any:
+        """Integers come to the host, where their range is checked."""
+        array, port = DeviceArray.borrow(self._device, name, value), self.records.interface.inputs.get(name)
+        if array is None or not array.size or not (port and port.is_float):
+            return np.asarray(array) if array and array.size else None
+        if array.dtype != np.float32:
+            raise IcosaError(f"input {name} is on the GPU, where it must be float32, not {array.dtype}")
+        return array
+
+    def run_resident(self, call: Call, inputs: Mapping[str, Any], results: Results) -> dict[str, Any]:
+        device, records, rows = self._device, self.records, call.inputs[..., 0].size
+        given = {name: DeviceArray.allocate(device, *kind) for name, kind in results.items()}
         with device.current():
-            arena = device.buffer("arena", blocks * self._global_bytes)
-            pointers = [self._constants, arena, *(device.upload(name, array) for name, array in arrays.items())]
-            counts = [len(states), *run_counts(inputs, outputs, sampling, forced)]
-            device.launch(self._function, blocks, nvptx.THREADS, self._shared_bytes, pointers + counts)
-            for name, array in arrays.items():
-                if sampling or name != "inputs":
-                    device.download(name, array)
+            whole = len(inputs) == len(records.interface.inputs)
+            address = device.buffer("inputs", call.inputs.nbytes) if whole else device.upload("inputs", call.inputs)
+            for name, array in inputs.items():
+                field, size = _field(address, records.inputs, name)
+                device.copy_rows(field, (array.address, size), size, rows)
+            outputs = self._run(call, address)
+            for name, array in given.items():
+                field, size = _field(outputs, records.outputs, name)
+                device.copy_rows((array.address, size), field, size, rows)
+            device.wait()
+        return given
+
+    def _execute(self, call: Call) -> None:
+        device = self._device
+        with device.current():
+            inputs = device.upload("inputs", call.inputs)
+            outputs = self._run(call, inputs)
+            device.download(*((inputs, call.inputs) if call.mode & Mode.SAMPLING else (outputs, call.outputs)))
+            device.wait()
+
+    def _run(self, call: Call, inputs: int) -> int:
+        """Queues the work and the states' return, and gives the outputs' address."""
+        device, records, streams = self._device, self.records, len(call.states)
+        wave = max(1, min(_WAVE_BYTES // self._arena_bytes, _WAVE_STREAMS)) if self._arena_bytes else streams
+        arena = device.buffer("arena", min(wave, streams) * self._arena_bytes)
+        states, outputs = device.upload("states", call.states), device.buffer("outputs", call.outputs.nbytes)
+        addresses = states, inputs, outputs, device.upload("lengths", call.lengths)
+        sizes = records.states.size, records.inputs.size, records.outputs.size, 1
+        for first in range(0, streams, wave):
+            lengths = call.lengths[first : first + wave]
+            pointers = (address + 4 * first * size for address, size in zip(addresses, sizes, strict=True))
+            arguments = [self._constants, arena, *pointers, len(lengths), *call.counts]
+            self._launch(slice(1), len(lengths), arguments)
+            if len(self._launches) > 1:
+                if self._recorded != arguments:
+                    self._recorded = None
+                    device.record(partial(self._launch, slice(1, None), len(lengths), arguments))
+                    self._recorded = arguments
+                device.replay(int(lengths.max()))
+        device.download(states, call.states)
+        return outputs
+
+    def _launch(self, which: slice, streams: int, arguments: list[int]) -> None:
+        most = _BLOCKS_PER_MULTIPROCESSOR * self._device.multiprocessors
+        for function, launch in zip(self._functions[which], self._launches[which], strict=True):
+            grid = (launch.blocks, streams, launch.rows) if launch.blocks else (min(streams, most), 1, 1)
+            self._device.launch(function, grid, launch.threads, launch.shared_bytes, arguments)

@@ -1,6 +1,9 @@
-"""Stands in for `cuda.bindings.driver`, and runs each launch in the PTX interpreter."""
+"""Stands in for `cuda.bindings.driver`, holds callers to the driver's contract, and interprets launches."""
 
 import ctypes
+import re
+from collections import Counter
+from functools import partial
 
 import numpy as np
 import ptx
@@ -11,6 +14,7 @@ from icosa.backends import nvidia
 from icosa.runtime_cuda import driver as seam
 
 OK = CUresult.CUDA_SUCCESS
+STATIC_LIMIT, SHARED_LIMIT = 48 * 1024, 99 * 1024  # the second is sm_86's and sm_120's
 
 
 def host(address, size):
@@ -18,13 +22,15 @@ def host(address, size):
 
 
 class SimulatedGpu:
-    CUdevice_attribute, CUfunction_attribute = driver.CUdevice_attribute, driver.CUfunction_attribute
+    """`live` holds every handle that has not been destroyed. `failing` maps a call's name to its status."""
 
-    def __init__(self, monkeypatch, capability=(9, 0), memory=1 << 30):
-        self.capability, self.free, self.memory = capability, memory, ptx.Space(1 << 40)
-        self.sources, self.modules, self.shared_limit = {}, {}, 48 * 1024
-        self.retained = self.pushed = 0
-        self.launches = []
+    def __init__(self, monkeypatch, capability=(9, 0), memory=1 << 30, version=13000, failing=(), multiplier=False):
+        self.capability, self.free, self.version, self.failing = capability, memory, version, dict(failing)
+        self.memory, self.multiplier = ptx.Space(1 << 36), multiplier
+        self.sources, self.live, self.functions, self.kernels = {}, {}, {}, {}
+        self.retained = self.pushed = self.handles = 0
+        self.launches, self.calls, self.counts = [], Counter(), None
+        self.captured, self.downloads = None, []
         assemble = nvidia.assemble
 
         def remember_source(text, architecture):
@@ -34,78 +40,164 @@ class SimulatedGpu:
 
         monkeypatch.setattr(nvidia, "assemble", remember_source)
         monkeypatch.setattr(seam, "bindings", lambda: self)
-        monkeypatch.setattr("icosa.backends.cache.cached", lambda _, make: make())
+        binaries = {}
+        monkeypatch.setattr(
+            "icosa.backends.cache.cached", lambda key, make: binaries.get(key) or binaries.setdefault(key, make())
+        )
 
-    def cuInit(self, flags):
-        return (OK,)
+    def __getattr__(self, name):
+        """Types are the real ones. A call must exist in the real bindings too."""
+        real = getattr(driver, name)
+        if not name.startswith("cu"):
+            return real
 
-    def cuDeviceGet(self, ordinal):
-        return OK, driver.CUdevice(ordinal)
+        def call(*arguments):
+            self.calls[name] += 1
+            assert self.pushed or re.match("cu(Init|Device|Driver|CtxPush)", name), "no context is current"
+            if name in self.failing:
+                return self.failing[name], None
+            result = getattr(type(self), name[2:])(self, *arguments)
+            return result if isinstance(result, tuple) else (OK,) if result is None else (OK, result)
 
-    def cuDeviceGetAttribute(self, attribute, device):
-        return OK, {"MAJOR": self.capability[0], "MINOR": self.capability[1], "COUNT": 1}[attribute.name.split("_")[-1]]
+        return call
 
-    def cuDevicePrimaryCtxRetain(self, device):
+    def make(self, kind, value):
+        self.handles += 1
+        self.live[kind, self.handles] = value
+        return kind(self.handles)
+
+    def find(self, handle):
+        return self.live[type(handle), int(handle)]
+
+    def destroy(self, handle):
+        del self.live[type(handle), int(handle)]
+
+    StreamDestroy = ModuleUnload = GraphDestroy = GraphExecDestroy = destroy
+
+    def Init(self, flags):
+        assert flags == 0
+
+    def DriverGetVersion(self):
+        return self.version
+
+    def DeviceGet(self, ordinal):
+        return driver.CUdevice(ordinal)
+
+    def DeviceGetAttribute(self, attribute, device):
+        return {"MAJOR": self.capability[0], "MINOR": self.capability[1], "COUNT": 1}[attribute.name.split("_")[-1]]
+
+    def DevicePrimaryCtxRetain(self, device):
         self.retained += 1
-        return OK, driver.CUcontext(1)
+        return driver.CUcontext(1)
 
-    def cuDevicePrimaryCtxRelease(self, device):
+    def DevicePrimaryCtxRelease(self, device):
         self.retained -= 1
-        return (OK,)
 
-    def cuCtxPushCurrent(self, context):
+    def CtxPushCurrent(self, context):
         self.pushed += 1
-        return (OK,)
 
-    def cuCtxPopCurrent(self):
+    def CtxPopCurrent(self):
         self.pushed -= 1
-        return OK, driver.CUcontext(1)
+        return driver.CUcontext(1)
 
-    def cuModuleLoadData(self, image):
-        assert self.pushed
-        handle = len(self.modules) + 1
-        self.modules[handle] = ptx.Kernel(self.sources[image])
-        return OK, driver.CUmodule(handle)
+    def StreamCreate(self, flags):
+        return self.make(driver.CUstream, flags)
 
-    def cuModuleUnload(self, module):
-        del self.modules[int(module)]
-        return (OK,)
+    def ModuleLoadData(self, image):
+        return self.make(driver.CUmodule, self.sources[image])
 
-    def cuModuleGetFunction(self, module, name):
-        assert any(f".entry {name.decode()}(" in source for source in self.sources.values())
-        return OK, driver.CUfunction(int(module))
+    def ModuleGetFunction(self, module, name):
+        key = self.find(module), name.decode()
+        assert f".entry {key[1]}(" in key[0]
+        self.kernels[key] = self.kernels.get(key) or ptx.Kernel(*key, self.multiplier)
+        self.functions[len(self.functions) + 1] = [module, self.kernels[key], 0]
+        return driver.CUfunction(len(self.functions))
 
-    def cuFuncSetAttribute(self, function, attribute, value):
-        self.shared_limit = max(value, self.shared_limit)
-        return (OK,)
+    def FuncSetAttribute(self, function, attribute, value):
+        static = sum(int(size or 0) for _, size in self.functions[int(function)][1].shared)
+        assert static <= STATIC_LIMIT
+        assert static + value <= SHARED_LIMIT
+        self.functions[int(function)][2] = value
 
-    def cuMemAlloc(self, size):
-        assert self.pushed
+    def MemAlloc(self, size):
         assert size > 0
         if size > self.free:
             return CUresult.CUDA_ERROR_OUT_OF_MEMORY, None
-        return OK, driver.CUdeviceptr(self.memory.allocate(size))
+        return driver.CUdeviceptr(self.memory.allocate(size))
 
-    def cuMemFree(self, address):
-        del self.memory.allocations[address // self.memory.spacing]
-        return (OK,)
+    def MemFree(self, address):
+        del self.memory.allocations[int(address) // self.memory.spacing]
 
-    def cuMemcpyHtoD(self, target, source, size):
-        allocation, _ = self.memory.find(np.array([target]), size)
-        allocation.data[:size], allocation.written[:size] = host(source, size), True
-        return (OK,)
+    def PointerGetAttribute(self, attribute, address):
+        known = address // self.memory.spacing in self.memory.allocations
+        return 0 if known else (CUresult.CUDA_ERROR_INVALID_VALUE, None)
 
-    def cuMemcpyDtoH(self, target, source, size):
-        host(target, size)[:] = self.memory.find(np.array([source]), size)[0].data[:size]
-        return (OK,)
+    def read(self, address, size):
+        allocation, (offset,) = self.memory.find(np.array([address]), size)
+        return allocation.data[offset : offset + size].copy()
 
-    def cuLaunchKernel(self, function, blocks, gy, gz, threads, by, bz, shared, stream, parameters, extra):
-        assert self.pushed
-        assert (gy, gz, by, bz, extra) == (1, 1, 1, 1, 0)
-        assert shared <= self.shared_limit
-        self.launches.append((blocks, shared))
-        self.modules[int(function)].launch(self.memory, blocks, threads, shared, parameters[0])
-        return (OK,)
+    def write(self, address, content):
+        allocation, (offset,) = self.memory.find(np.array([address]), len(content))
+        allocation.data[offset : offset + len(content)], allocation.written[offset : offset + len(content)] = (
+            content,
+            True,
+        )
 
-    def cuStreamSynchronize(self, stream):
-        return (OK,)
+    def queued(self, stream):
+        self.find(stream)
+        assert self.captured is None
+
+    def MemcpyHtoDAsync(self, target, source, size, stream):
+        self.queued(stream)
+        self.write(target, host(source, size))
+
+    def MemcpyDtoHAsync(self, target, source, size, stream):
+        """The host sees nothing until it waits."""
+        self.queued(stream)
+        self.downloads.append((target, self.read(source, size)))
+
+    def Memcpy2DAsync(self, rows, stream):
+        self.queued(stream)
+        assert min(rows.srcPitch, rows.dstPitch) >= rows.WidthInBytes
+        for row in range(rows.Height):
+            content = self.read(int(rows.srcDevice) + row * rows.srcPitch, rows.WidthInBytes)
+            self.write(int(rows.dstDevice) + row * rows.dstPitch, content)
+
+    def LaunchKernel(self, function, gx, gy, gz, threads, by, bz, shared, stream, parameters, extra):
+        module, kernel, limit = self.functions[int(function)]
+        assert self.find(module)
+        assert (by, bz, extra) == (1, 1, 0)
+        assert 0 < min(gx, gy, gz) <= max(gy, gz) < 1 << 16
+        assert shared <= limit
+        kernel.counts = self.counts
+        work = partial(kernel.launch, self.memory, (gx, gy, gz), threads, shared, parameters[0])
+        self.launches.append((gx, gy, gz))
+        work() if self.captured is None else self.captured.append(work)
+
+    def StreamBeginCapture(self, stream, mode):
+        self.queued(stream)
+        self.captured = []
+
+    def StreamEndCapture(self, stream):
+        launches, self.captured = self.captured, None
+        return self.make(driver.CUgraph, launches)
+
+    def GraphInstantiate(self, graph, flags):
+        return self.make(driver.CUgraphExec, self.find(graph))
+
+    def GraphLaunch(self, graph, stream):
+        self.queued(stream)
+        for launch in self.find(graph):
+            launch()
+
+    def CtxSynchronize(self):
+        for target, content in self.downloads:
+            host(target, len(content))[:] = content
+        self.downloads = []
+
+    def StreamSynchronize(self, stream):
+        self.queued(stream)
+        self.CtxSynchronize()
+
+    def leaks(self):
+        return [*self.live, *self.memory.allocations, *["context"] * (self.retained + self.pushed)]

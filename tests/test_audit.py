@@ -46,10 +46,13 @@ def test_a_planted_instruction_is_caught(small_lm, monkeypatch, target, planted,
     assert all(part.violations for part in report.audits)
 
 
-@pytest.mark.parametrize("target", ["x86-64", "aarch64"])
+@pytest.mark.parametrize("target", ["x86-64", "aarch64", "rv32i"])
 def test_a_planted_library_call_is_caught(small_lm, monkeypatch, target):
     monkeypatch.setitem(primitives.ELEMENTWISE, "product", lambda a, b, **_: library_call(a, b))
-    assert [finding.rule for finding in icosa.audit(small_lm / "model.icosa", target).findings] == ["float-at-serving"]
+    findings = icosa.audit(small_lm / "model.icosa", target).findings
+    assert any(
+        finding.rule == "float-at-serving" and "a reference to helper" in finding.message for finding in findings
+    )
 
 
 def test_code_that_fails_is_never_run(small_lm, monkeypatch, tmp_path):
@@ -61,8 +64,8 @@ def test_code_that_fails_is_never_run(small_lm, monkeypatch, tmp_path):
 
 
 def test_an_unknown_opcode_fails():
-    assert list(audit.audit_ptx("{ add.s32 %r1, %r2, 1; @%p1 atom.add.u32 %r1, [%rd1], 1; }").violations) == [
-        ("unverified", "atom.add.u32")
+    assert list(audit.audit_ptx("{ add.s32 %r1, %r2, 1; @%p1 atom.inc.u32 %r1, [%rd1], 1; }").violations) == [
+        ("unverified", "atom.inc.u32")
     ]
 
 

@@ -1,13 +1,11 @@
 """A stateful language model on every backend."""
 
-import gc
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 import torch
-from simulated_gpu import SimulatedGpu
 from support import Graph, assert_backends_agree, relative_error, sessions
 
 import icosa
@@ -134,25 +132,3 @@ def test_code_is_cached_and_a_damaged_entry_is_rebuilt(artifact, tmp_path, monke
     entry.write_bytes(entry.read_bytes()[:-9])
     assert [icosa.load(artifact).generate("a", 9)] * 2 == texts
     assert len(builds) == 2
-
-
-def test_working_memory_beyond_shared_memory_moves_to_global(tmp_path, rng, monkeypatch):
-    gpu, g = SimulatedGpu(monkeypatch), Graph()
-    icosa.compile(g.save(tmp_path / "m.onnx", g.Relu(g.input("x", 26_000))), tmp_path / "m.icosa", policy="integer")
-    assert_backends_agree(tmp_path / "m.icosa", {"x": rng.normal(size=(5, 26_000))})
-    assert gpu.launches == [(4, 0)]
-
-
-def test_the_gpu_is_released_with_its_session(artifact, monkeypatch):
-    gpu = SimulatedGpu(monkeypatch)
-    icosa.load(artifact, "cuda").step(1)
-    gc.collect()
-    assert gpu.launches
-    assert (gpu.retained, gpu.pushed, gpu.modules, gpu.memory.allocations) == (0, 0, {}, {})
-
-
-@pytest.mark.parametrize(("fault", "message"), [({"capability": (7, 5)}, "sm_75"), ({"memory": 99}, "out of memory")])
-def test_an_unfit_gpu_is_named(artifact, monkeypatch, fault, message):
-    SimulatedGpu(monkeypatch, **fault)
-    with pytest.raises(icosa.IcosaError, match=message):
-        icosa.load(artifact, "cuda")

@@ -1,8 +1,8 @@
-"""A thin typed layer over llvmlite. It offers integers only, and no way to multiply or divide them."""
+"""A thin typed layer over llvmlite. It offers integers only, and no operator that multiplies or divides them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,13 +15,25 @@ from icosa.ir.types import Array
 ALIGNMENT = 64
 
 
+@dataclass(frozen=True)
+class Isa:
+    """What the emitter must know of an instruction set."""
+
+    address_bits: int = 64
+    index_bits: int = 64  # of a position within one tensor
+    address_space: int = 0
+    optimised: bool = True  # whether LLVM's code generator runs its loop passes
+    counts_zeros: bool = True  # without that instruction, LLVM would call a library or multiply
+    multiplies: bool = False  # whether a product may use the hardware multiplier
+
+
 def integer_type(bits: int, lanes: int = 1) -> Any:
     return ir.IntType(bits) if lanes == 1 else ir.VectorType(ir.IntType(bits), lanes)
 
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A signed integer, or a vector of them. Python integers and scalars are spread to match the other operand."""
+    """A signed integer, or a vector of them. An operand with fewer lanes or bits is brought to the other's."""
 
     code: Code
     raw: Any
@@ -45,8 +57,8 @@ class Value:
     def _matched(self, other: Operand) -> tuple[Value, Value]:
         if not isinstance(other, Value):
             return self, self.code.constant(other, self.bits, self.lanes)
-        lanes = max(self.lanes, other.lanes)
-        return self.spread(lanes), other.spread(lanes)
+        lanes, bits = max(self.lanes, other.lanes), max(self.bits, other.bits)
+        return self.resized(bits).spread(lanes), other.resized(bits).spread(lanes)
 
     def _binary(self, instruction: str, other: Operand, *leading: str) -> Value:
         return self._new(instruction, *leading, *(x.raw for x in self._matched(other)))
@@ -113,12 +125,35 @@ class Value:
         return self._intrinsic("abs", self.code.constant(0, 1))
 
     def leading_zeros(self) -> Value:
-        return self._intrinsic("ctlz", self.code.constant(0, 1))
+        if self.code.isa.counts_zeros:
+            return self._intrinsic("ctlz", self.code.constant(0, 1))
+        x, count = self, self.equals(0).resized(self.bits)
+        for level in reversed(range(self.bits.bit_length() - 1)):
+            step = x.logical_shift(self.bits - (1 << level)).equals(0).resized(self.bits) << level
+            x, count = x << step, count + step
+        return count
+
+    def ones(self) -> Value:
+        return self._intrinsic("ctpop")
+
+    def hardware_product(self, other: Value) -> Value:
+        assert self.code.isa.multiplies
+        return self._binary("mul", other)
 
     def times(self, factor: int) -> Value:
         """A product with a constant that is not negative, as shifts and adds."""
+        if self.lanes == 1 and isinstance(self.raw, ir.Constant):
+            return self.code.constant(self.raw.constant * factor, self.bits)
         terms = [self << bit if bit else self for bit in range(factor.bit_length()) if factor >> bit & 1]
-        return sum(terms[1:], terms[0]) if terms else self & 0
+        return sum((term.hidden() for term in terms[1:]), terms[0]) if terms else self & 0
+
+    def hidden(self) -> Value:
+        """The same value, from an empty asm. Loop passes would see a product in a sum of shifts, and multiply."""
+        if self.lanes > 1 or not self.code.isa.optimised:
+            return self
+        signature = ir.FunctionType(self.raw.type, [self.raw.type])
+        asm = ir.InlineAsm(signature, "", "=r,0")
+        return Value(self.code, self.code.builder.call(asm, [self.raw], attrs=("readnone", "nounwind")))
 
     def resized(self, bits: int, signed: bool = True) -> Value:
         if bits == self.bits:
@@ -176,17 +211,23 @@ class Memory:
     def __add__(self, index: Operand) -> Memory:
         if not isinstance(index, Value) and not index:
             return self
-        offset = index.resized(64) if isinstance(index, Value) else self.code.constant(index, 64)
+        bits = self.code.isa.address_bits
+        offset = index.resized(bits) if isinstance(index, Value) else self.code.constant(index, bits)
         # Byte offsets, since a compiler may scale an index by multiplying.
         offset = offset << (self.bits // 8).bit_length() - 1
         return Memory(self.code, self.code.builder.gep(self.raw, [offset.raw], source_etype=ir.IntType(8)), self.bits)
 
-    def load(self, index: Operand = 0, lanes: int = 1) -> Value:
+    def load(self, index: Operand = 0, lanes: int = 1, aligned: bool = False) -> Value:
+        """If `aligned`, the address is a multiple of the whole vector's size."""
         address, type_ = (self + index).raw, integer_type(self.bits, lanes)
-        return Value(self.code, self.code.builder.load(address, typ=type_, align=self.bits // 8))
+        return Value(self.code, self.code.builder.load(address, typ=type_, align=self.bits // 8 * lanes**aligned))
 
-    def store(self, index: Operand, value: Value) -> None:
-        self.code.builder.store(value.raw, (self + index).raw, align=self.bits // 8)
+    def store(self, index: Operand, value: Value, aligned: bool = False) -> None:
+        self.code.builder.store(value.raw, (self + index).raw, align=self.bits // 8 * value.lanes**aligned)
+
+    def prefetch(self, index: Operand) -> None:
+        """A hint, which may point anywhere."""
+        self.code.call("llvm.prefetch.p0", None, self + index, *map(self.code.constant, (0, 3, 1)))
 
 
 class Variable:
@@ -208,24 +249,41 @@ class Variable:
     def advance(self, step: Operand) -> Value:
         """Its value, before adding `step` to it."""
         before = self.value
-        self.value = before + step
+        self.value = (before + step).resized(before.bits)
         return before
 
 
 class Code:
-    """One function under construction. Its parameters are `pointers` addresses, then integers of the given sizes."""
+    """One function under construction. Its parameters are `pointers` addresses, then integers of that size."""
 
-    def __init__(self, module: Any, name: str, pointers: int, integers: Sequence[int], address_space: int = 0) -> None:
-        parameters = [ir.PointerType(addrspace=address_space)] * pointers + [ir.IntType(bits) for bits in integers]
-        self.module, self.function = module, ir.Function(module, ir.FunctionType(ir.VoidType(), parameters), name)
+    def __init__(self, module: Any, isa: Isa, name: str, pointers: int, integers: int, returns: bool = False) -> None:
+        parameters = [ir.PointerType(addrspace=isa.address_space)] * pointers
+        parameters += [ir.IntType(isa.address_bits)] * integers
+        signature = ir.FunctionType(ir.IntType(32) if returns else ir.VoidType(), parameters)
+        self.module, self.isa, self.function = module, isa, ir.Function(module, signature, name)
         self.function.attributes.add("nounwind")
         self.entry, self.builder = (ir.IRBuilder(self.function.append_basic_block()) for _ in range(2))
         self.entry.position_before(self.entry.branch(self.builder.block))
         self.pointers = [Memory(self, argument) for argument in self.function.args[:pointers]]
         self.integers = [Value(self, argument) for argument in self.function.args[pointers:]]
 
-    def finish(self) -> None:
-        self.builder.ret_void()
+    def finish(self, result: Value | None = None) -> None:
+        self.builder.ret(result.raw) if result else self.builder.ret_void()
+
+    def outlined(self, name: str, body: Callable[..., None], *operands: Memory | Value) -> None:
+        """Calls `body(*operands)` as a function of its own, which is emitted only once under each name."""
+        pointers = [x for x in operands if isinstance(x, Memory)]
+        integers = [x.resized(self.isa.address_bits) for x in operands if isinstance(x, Value)]
+        if name not in self.module.globals:
+            code = Code(self.module, self.isa, name, len(pointers), len(integers))
+            code.function.linkage = "internal"
+            body(*(own.of(given.bits) for own, given in zip(code.pointers, pointers, strict=True)), *code.integers)
+            code.finish()
+        self.call(name, None, *pointers, *integers)
+
+    def index(self, value: Operand) -> Value:
+        bits = self.isa.index_bits
+        return value.resized(bits) if isinstance(value, Value) else self.constant(value, bits)
 
     def constant(self, value: int, bits: int = 32, lanes: int = 1) -> Value:
         return Value(self, ir.Constant(integer_type(bits, lanes), int(value)))
@@ -260,10 +318,7 @@ class Code:
 
     @contextmanager
     def loop(self, stop: Operand, step: Operand = 1, start: Operand = 0) -> Iterator[Value]:
-        """Counts in 64 bits, the size of an address."""
-        first, stop, step = (
-            x.resized(64) if isinstance(x, Value) else self.constant(x, 64) for x in (start, stop, step)
-        )
+        first, stop, step = map(self.index, (start, stop, step))
         counter = Variable(first)
         with self.when(first < stop), self.repeat() as again:
             yield counter.value

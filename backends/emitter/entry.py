@@ -1,96 +1,102 @@
-"""The entry point: streams, the token loop and the sampler around one step. `Engine.bind` gives its meaning.
+"""The entry point: streams, the token loop, the float boundary and the sampler around one step.
 
-    icosa_run(constants, arena, states, inputs, outputs,
-              streams, steps, forced, sampling, input_stride, output_stride)
+    icosa_run(constants, arena, states, inputs, outputs, lengths, streams, mode, input_stride, output_stride)
 
-The integers are 64 bits wide. A stride is the words from one step's records to the next step's.
+`engine.Call` gives the arguments' meaning. The integers are as wide as an address.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from llvmlite import ir
-
-from icosa.backends.emitter import primitives
-from icosa.backends.emitter.code import Code, Constants, Memory, Value, Variable
-from icosa.backends.emitter.flat import Flattened
+from icosa.backends.emitter import boundary, selection
+from icosa.backends.emitter.code import Code, Isa, Memory, Value, Variable
 from icosa.backends.emitter.machine import Machine
-from icosa.backends.emitter.maps import MapKernel
-from icosa.backends.emitter.schedule import Schedule
-from icosa.backends.emitter.step import StepEmitter
-from icosa.backends.engine import RANDOM, Records, Sampling, next_random
-from icosa.ir.graph import Node, Program
-from icosa.ir.types import Array
+from icosa.backends.emitter.step import Plan, StepEmitter
+from icosa.backends.engine import INVALID, RANDOM, UNDECIDED, Mode, next_random
+from icosa.ir.ports import EXPONENT
 
 ENTRY = "icosa_run"
+POINTERS, INTEGERS = 6, 4
 
 
-@dataclass(frozen=True)
-class Emitted:
-    module: Any
-    constants: bytes
-    arena_size: int  # words
+def entry_code(module: Any, isa: Isa, name: str = ENTRY) -> Code:
+    return Code(module, isa, name, POINTERS, INTEGERS)
 
 
-def run_counts(inputs: Array, outputs: Array, sampling: Sampling, forced: int) -> tuple[int, ...]:
-    """The entry point's arguments after `streams`."""
-    output_stride = outputs.size // len(outputs) if len(outputs) > 1 else 0
-    return len(inputs) - bool(sampling), forced, sampling, inputs.size // len(inputs), output_stride
+def _float_fields(emitter: StepEmitter, record: str) -> Iterator[tuple[Memory, Memory, int, int]]:
+    """Each float port's values and exponents, with its rows and their size."""
+    for name, port in getattr(emitter.records.interface, record).items():
+        if port.is_float:
+            span = getattr(emitter.records, record).fields[name + EXPONENT]
+            rows = span.stop - span.start
+            yield emitter.field(record, name), emitter.field(record, name + EXPONENT), rows, port.node.size // rows
 
 
-def _draw(machine: Machine, weights: Memory, size: int, random: Memory, token: Memory) -> None:
-    code = machine.code
-    total = machine.fold(size, lambda i, lanes: weights.load(i, lanes).resized(64), Value.__add__, code.constant(0, 64))
-    with machine.once():
-        draw, following = next_random([random.load(word) for word in range(4)])
-        for word, value in enumerate(following):
-            random.store(word, value)
-        left, index = Variable(primitives.shift_and_add(total, draw, 32)), Variable(code.constant(-1, 64))
-        with code.repeat() as again:
-            index.advance(1)
-            left.advance(-weights.load(index.value).resized(64))
-            again.value = (left.value > -1) & (index.value < size - 1)
-        token.store(0, index.value.resized(32))
+def take_floats(emitter: StepEmitter, mode: Value) -> None:
+    for field in _float_fields(emitter, "inputs"):
+        with emitter.code.when((mode & Mode.FLOAT_INPUTS).nonzero()):
+            boundary.encode(emitter.machine, *field, emitter.field("states", INVALID))
+            emitter.machine.barrier()
 
 
-def _sample(machine: Machine, records: Records, sampling: Value, state: Memory, output: Memory, row: Memory) -> None:
-    assert records.language
-    token, field = row + records.inputs.fields[records.language[0]].start, records.outputs.fields[records.language[1]]
-    weights, size = output + field.start, field.stop - field.start
-    with machine.code.when(sampling.equals(Sampling.GREEDY)):
-        primitives.top_k(machine, weights, size, 1, lambda _, index: token.store(0, index))
-    with machine.code.when(sampling.equals(Sampling.SEEDED)):
-        _draw(machine, weights, size, state + records.states.fields[RANDOM].start, token)
+def give_floats(emitter: StepEmitter, mode: Value) -> None:
+    for field in _float_fields(emitter, "outputs"):
+        with emitter.code.when((mode & Mode.FLOAT_OUTPUTS).nonzero()):
+            boundary.decode(emitter.machine, *field)
+            emitter.machine.barrier()
+
+
+def next_is_given(emitter: StepEmitter, mode: Value, following: Memory) -> Value:
+    """Whether this step is inside a prompt, where nothing reads its outputs."""
+    given = Variable(emitter.code.constant(0, 1))
+    if emitter.records.interface.language:
+        with emitter.code.when((mode & Mode.SAMPLING).nonzero()):
+            given.value = following.load() > UNDECIDED
+    return given.value
+
+
+def sample(emitter: StepEmitter, mode: Value, following: Memory) -> None:
+    """Chooses the token of the `following` inputs."""
+    machine, code, language = emitter.machine, emitter.code, emitter.records.interface.language
+    if not language:
+        return
+    weights, size = emitter.field("outputs", language[1].name), language[1].node.size
+    with code.when((mode & Mode.GREEDY).nonzero()):
+        token = selection.first_largest(machine, weights, size)
+        with machine.once():
+            following.store(0, token)
+    with code.when((mode & Mode.SEEDED).nonzero()):
+        random = emitter.field("states", RANDOM)
+        draw, state = next_random([random.load(word) for word in range(4)])
+        token = selection.weighted_draw(machine, weights, size, draw)
+        with machine.once():
+            following.store(0, token)
+            for word, value in enumerate(state):
+                random.store(word, value)
     machine.barrier()
 
 
-def emit_program(
-    program: Program, make_machine: Callable[[Code], Machine], kernel: Callable[[Node], MapKernel], address_space: int
-) -> Emitted:
-    records, constants = Records.of(program), Constants()
-    schedule = Schedule(program, Flattened(program, kernel), records)
-    code = Code(ir.Module(), ENTRY, 5, [64] * 6, address_space)
-    machine = make_machine(code)
-    data, arena, states, inputs, outputs = code.pointers
-    streams, steps, forced, sampling, input_stride, output_stride = code.integers
-    arena = machine.arena(arena, schedule.arena_size)  # it starts with the stream's state
-
-    def copy_state(source: Memory, target: Memory) -> None:
-        machine.sweep(records.states.size, lambda i, lanes: target.store(i, source.load(i, lanes)))
-        machine.barrier()
-
-    with machine.streams(streams) as stream:
-        saved = states + stream.times(records.states.size)
-        copy_state(saved, arena)
+def emit_entry(
+    machine: Machine, plan: Plan, make_emitter: Callable[..., StepEmitter] = StepEmitter, floats: bool = True
+) -> None:
+    """Fills the machine's function, which `entry_code` began. Without `floats`, those modes are left out."""
+    code, records, schedule = machine.code, plan.records, plan.schedule
+    data, arena, states, inputs, outputs, lengths = code.pointers
+    streams, mode, input_stride, output_stride = code.integers
+    with machine.streams(streams, arena, states, (schedule.arena_size, records.states.size)) as (stream, work, state):
         input_at, output_at = (Variable(stream.times(record.size)) for record in (records.inputs, records.outputs))
-        with code.loop(steps) as step:
+        with code.loop(lengths.load(stream)):
             row, output = inputs + input_at.advance(input_stride), outputs + output_at.advance(output_stride)
-            memories = {"constants": data, "arena": arena, "states": arena, "inputs": row, "outputs": output}
-            StepEmitter(machine, schedule, records, constants, memories).emit()
-            if records.language:
-                with code.when(step + 2 > forced):
-                    _sample(machine, records, sampling, arena, output, row + input_stride)
-        copy_state(arena, saved)
+            memories = {"constants": data, "arena": work, "states": state, "inputs": row, "outputs": output}
+            emitter = make_emitter(machine, plan, memories)
+            if floats:
+                take_floats(emitter, mode)
+            emitter.emit(schedule.steps[: schedule.for_outputs.start])
+            with code.when(next_is_given(emitter, mode, row + input_stride).equals(0)):
+                emitter.emit(schedule.steps[schedule.for_outputs])
+                sample(emitter, mode, row + input_stride)
+                if floats:
+                    give_floats(emitter, mode)
+            machine.barrier()
+            emitter.emit(schedule.steps[schedule.for_outputs.stop :])
     code.finish()
-    return Emitted(code.module, constants.content(), schedule.arena_size)

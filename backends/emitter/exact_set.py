@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from icosa.backends.emitter.code import Memory, Value, Variable
+from icosa.backends.emitter.code import Value, Variable
 from icosa.backends.emitter.machine import Machine
-from icosa.backends.emitter.maps import AddConstant, MapKernel
+from icosa.backends.emitter.maps import AddConstant, MapKernel, Row
 from icosa.ir import cayley
-from icosa.ir.graph import Node
 
 
 def _times_mantissa(x: Value, m: Value) -> Value:
@@ -18,36 +17,35 @@ def _times_mantissa(x: Value, m: Value) -> Value:
 class CayleyKernel(MapKernel):
     """An output at a time. On a vector machine, its coordinates are one vector."""
 
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
-        self.row_size, self.scratch_size = node.shape[1], 0
-        self.places = np.arange(self.row_size)
-
-    def emit(
-        self, machine: Machine, constant: AddConstant, x: Memory, route: Memory, y: Memory, scratch: Memory
-    ) -> None:
+    def emit(self, machine: Machine, constant: AddConstant, row: Row, part: Value | None = None) -> None:
         code, width = machine.code, 2 * self.components
         lanes = min(width, machine.lanes)
         products, coordinates = (
             constant(cayley.tables()[0].astype(np.int8)),
             constant(cayley.tables()[1].astype(np.int32)),
         )
-        read_terms = self.terms_of(machine, constant, route, self.codes, 4)
+        # Threads read adjacent words together; one thread reads its output's words in turn.
+        across, along = (1, self.outputs) if machine.threads > 1 else (self.codes.shape[1], 1)
+        weights = constant(self.codes.T if machine.threads > 1 else self.codes)
+        blocks = constant((4 * self.route).astype(np.int32))
+        route_starts = constant((np.arange(self.outputs) // self.width * self.fan_in).astype(np.int32))
 
         def output(j: Value, _: int) -> None:
-            sums = {part: Variable(code.constant(0, 32, lanes)) for part in range(0, width, lanes)}
-            with read_terms(j) as (word, offset):
-                h1, h2, n, f = (x.load(offset + field) & mask for field, mask in enumerate(cayley.FIELD_MASKS))
+            sums = {start: Variable(code.constant(0, 32, lanes)) for start in range(0, width, lanes)}
+            own, offsets = weights + j.times(across), blocks + route_starts.load(j)
+            with code.loop(self.fan_in) as k:
+                word, x = own.load((k if self.static else row.route.load(k)).times(along)), row.x + offsets.load(k)
+                h1, h2, n, f = (x.load(field) & mask for field, mask in enumerate(cayley.FIELD_MASKS))
                 rows = [
                     coordinates + (products.load(g << 7 | h).resized(32) << 3)
                     for g in (word & 127, word >> 7 & 127)
                     for h in (h1, h2)
                 ]
-                for part, total in sums.items():
-                    first, second, third, last = (row.load(part, lanes) for row in rows)
+                for start, total in sums.items():
+                    first, second, third, last = (x.load(start, lanes) for x in rows)
                     term = _times_mantissa(_times_mantissa(((first << 2) + second + third << 2) + last, word >> 14), n)
                     total.advance(term << cayley.headroom(self.fan_in) >> (word >> 16) + f)
-            for part, total in sums.items():
-                y.store(j.times(width) + part, total.value)
+            for start, total in sums.items():
+                row.y.store(j.times(width) + start, total.value)
 
         machine.sweep(len(self.codes), output, 1)

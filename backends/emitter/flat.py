@@ -10,12 +10,13 @@ import numpy as np
 
 from icosa.backends.emitter.exact_set import CayleyKernel
 from icosa.backends.emitter.maps import MapKernel
+from icosa.backends.emitter.order import order_matters
 from icosa.ir.build import positions
 from icosa.ir.graph import CONST, INPUT, Node, Program
 from icosa.ir.ops import MAPS
 from icosa.ir.types import Array, Shape
 
-COPY, READ, REDUCE, CONCAT, TOP_K, MAP = "copy", "read", "reduce", "concat", "top_k", "map"
+COPY, ZERO, READ, REDUCE, CONCAT, TOP_K, MAP = "copy", "zero", "read", "reduce", "concat", "top_k", "map"
 _UNROLLED = 9  # a reduction of up to this many values, in several rows, is done across the rows
 
 
@@ -54,7 +55,7 @@ class View:
 
 class Flattened:
     def __init__(self, program: Program, kernel: Callable[[Node], MapKernel]) -> None:
-        self.kernel = kernel
+        self.program, self.kernel = program, kernel
         self.vectors: list[Vector] = []
         self.views: dict[Node, View] = {}
         for node in program.nodes:
@@ -98,7 +99,8 @@ class Flattened:
             order = node.evaluate([start + positions(x)[None] for start, x in zip(starts, node.inputs, strict=False)])
             return self.add(CONCAT, node.size, *map(self.views.__getitem__, node.inputs)).moved((-1,), lambda _: order)
         if node.op == "top_k":
-            return self.add(TOP_K, node.size, self.whole(first), k=node.attributes["k"])
+            details = {"bounds": first.bounds, "ordered": order_matters(self.program, node)}
+            return self.add(TOP_K, node.size, self.whole(first), k=node.attributes["k"], **details)
         if node.op in MAPS:
             kernel = CayleyKernel(node) if node.op == "cayley_map" else self.kernel(node)
             operands = [first] if kernel.static else [first, node.inputs[2]]
@@ -114,7 +116,7 @@ class Flattened:
         offsets = np.broadcast_to(starts + np.arange(stride), (len(starts), node.size // len(starts) // stride, stride))
         chosen = self._spread(index, offsets.shape, (1, -1, 1)) if node.op == "take" else self.views[index]
         rows = View(self.whole(table).vector, offsets.ravel())
-        return self.add(READ, node.size, rows, chosen, stride=stride, one_index=index.size == 1)
+        return self.add(READ, node.size, rows, chosen, stride=stride)
 
     def _reduction(self, node: Node) -> View:
         x, axes = node.inputs[0], node.attributes["axes"]

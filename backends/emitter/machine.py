@@ -8,6 +8,8 @@ from icosa.backends.emitter.code import Code, Memory, Value, Variable, joined
 Body = Callable[[Value, int], None]  # given a position and how many lanes start there
 Term = Callable[[Value, int], Value]
 Combine = Callable[[Value, Value], Value]
+Sizes = tuple[int, int]  # words of working memory, and of state
+Stream = tuple[Value, Memory, Memory]
 
 
 class Machine:
@@ -18,17 +20,39 @@ class Machine:
     def __init__(self, code: Code, lanes: int = 1) -> None:
         self.code, self.lanes = code, lanes
 
-    def arena(self, memory: Memory, size: int) -> Memory:
-        """This worker's `size` words of working memory, given what the caller passed."""
-        return memory
+    @contextmanager
+    def streams(self, count: Value, arena: Memory, states: Memory, sizes: Sizes) -> Iterator[Stream]:
+        """For each stream that this worker serves: its number, its working memory and its state."""
+        with self.code.loop(count) as stream:
+            yield stream, arena, states + stream.times(sizes[1])
 
     @contextmanager
-    def streams(self, count: Value) -> Iterator[Value]:
-        with self.code.loop(count) as stream:
-            yield stream
+    def map_rows(self, count: int) -> Iterator[Value]:
+        with self.code.loop(count) as row:
+            yield row
+
+    @contextmanager
+    def passes(self, count: int) -> Iterator[tuple["Machine", Value]]:
+        """Pieces of one row of a map, each with the machine that does it."""
+        with self.code.loop(count) as number:
+            yield self, number
+
+    def accumulate(self, total: Memory, value: Value) -> None:
+        """Adds to a word that other threads may add to."""
+        total.store(0, total.load() + value)
+
+    def compact(self, size: int, chosen: Callable[[Value], Value], target: Memory) -> None:
+        """Lists the positions that are `chosen`. It may write one word beyond them."""
+        count = Variable(self.code.index(0))
+        with self.code.loop(size) as position:
+            target.store(count.value, position.resized(32))
+            count.advance(chosen(position))
 
     def barrier(self) -> None:
         """Orders the writes before it and the reads after it."""
+
+    def pause(self) -> None:
+        """Tells the processor that this thread is only waiting."""
 
     @contextmanager
     def once(self) -> Iterator[None]:
@@ -39,9 +63,9 @@ class Machine:
     def rows(self, count: int, size: int) -> Iterator[tuple["Machine", Value, Value]]:
         """For each of `count` rows: the machine that works on it, its number and its first position."""
         if count == 1:
-            yield self, self.code.constant(0, 64), self.code.constant(0, 64)
+            yield self, self.code.index(0), self.code.index(0)
             return
-        start = Variable(self.code.constant(0, 64))
+        start = Variable(self.code.index(0))
         with self.code.loop(count) as row:
             yield self, row, start.advance(size)
 
@@ -50,12 +74,12 @@ class Machine:
         lanes = lanes or self.lanes
         whole = size - size % lanes
         if whole == lanes:
-            body(self.code.constant(0, 64), lanes)
+            body(self.code.index(0), lanes)
         elif whole:
             with self.code.loop(whole, lanes) as position:
                 body(position, lanes)
         if size > whole:
-            body(self.code.constant(whole, 64), size - whole)
+            body(self.code.index(whole), size - whole)
 
     def fold(self, size: int, term: Term, combine: Combine, neutral: Value) -> Value:
         """Combines the terms at every position below `size`. Every thread gets the result."""

@@ -1,18 +1,35 @@
-"""What the icosian map kernels share, and the scalar one, which serves portable CPUs and CUDA threads."""
+"""What the map kernels share: their interface, and the regrouping of outputs that read the same inputs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
-from icosa.backends.emitter.code import Memory, Value, Variable
+from icosa.backends.emitter.code import Memory, Value
 from icosa.backends.emitter.machine import Machine
-from icosa.ir import kernel
+from icosa.geometry.alphabet import ZERO_BLOCK
 from icosa.ir.graph import Node
 from icosa.ir.types import Array
 
 AddConstant = Callable[[Array], Memory]
+BIAS = 1 << 15  # that keeps the lower of two 16-bit sums in a word from borrowing
+
+
+@dataclass(frozen=True)
+class Row:
+    """Where one row's operands lie. `route` holds its choices if the route is dynamic."""
+
+    x: Memory
+    route: Memory
+    y: Memory
+    scratch: Memory
+
+
+def blocks_read(node: Node) -> int:
+    """By one call of a map."""
+    return node.shape[0] * node.inputs[1].shape[0] * node.inputs[2].shape[1]
 
 
 def bit_fields(*fields: tuple[Array, int]) -> Array:
@@ -24,18 +41,36 @@ def bit_fields(*fields: tuple[Array, int]) -> Array:
     return packed
 
 
-def negated_components(axis: Array) -> Array:
-    """Bit c says that component c of the product with this axis is a negated table entry."""
-    masks = ((kernel.COMPONENT_SIGNS < 0) << np.arange(4)[:, None]).sum(0).astype(np.uint8)
-    return np.asarray(masks[axis & 3])
+def with_mantissas(every: Value, halves: Value, quarters: Value) -> Value:
+    """Three sums stand for the mantissa: of every term, and of those with each of its bits."""
+    return ((every << 1) + halves << 1) + quarters
+
+
+def _unions(route: Array, count: int) -> list[Array]:
+    return [np.unique(route[start : start + count]) for start in range(0, len(route), count)]
+
+
+def _merged(codes: Array, route: Array, count: int) -> tuple[Array, Array]:
+    """Joins each `count` groups into one that reads all their inputs, with zero blocks where an output does not."""
+    width, unions = len(codes) // len(route), _unions(route, count)
+    merged = np.full((len(unions) * count * width, max(map(len, unions))), ZERO_BLOCK, codes.dtype)
+    routes = np.zeros((len(unions), merged.shape[1]), route.dtype)
+    for number, union in enumerate(unions):
+        routes[number, : len(union)] = union
+        first = number * count * width
+        rows, slots = np.nonzero(codes[first : first + count * width] != ZERO_BLOCK)
+        rows += first
+        merged[rows, union.searchsorted(route[rows // width, slots])] = codes[rows, slots]
+    fits = np.count_nonzero(merged != ZERO_BLOCK) == np.count_nonzero(codes != ZERO_BLOCK)
+    return (merged, routes) if fits else (codes, route)  # it does not if an output reads one input twice
 
 
 class MapKernel(ABC):
     """One map on one target. It lays out the weights, and computes one row at a time."""
 
-    row_size: int  # the words that a row's result takes
-    places: Array  # where in those each output lies
-    scratch_size: int
+    accumulates: ClassVar[bool] = False  # whether the result must start at zero
+    scratch_size = 0  # words
+    parts = 1  # that a row can be computed in, by different threads
 
     def __init__(self, node: Node) -> None:
         x, codes, route = node.inputs
@@ -43,77 +78,38 @@ class MapKernel(ABC):
         self.components: int = node.attributes["components"]
         self.blocks, self.fan_in, self.codes = x.shape[1] // 4, route.shape[1], codes.array
         self.route = route.array if self.static else np.arange(self.fan_in)[None]
+        self.outputs, self.rows, self.work = len(self.codes), node.shape[0], blocks_read(node)
+        self.row_size = node.shape[1]  # the words that a row's result takes
+        self.places = np.arange(self.row_size)  # where in those each output lies
 
-    def terms_of(
-        self, machine: Machine, constant: AddConstant, route: Memory, words: Array, stride: int
-    ) -> Callable[[Value], AbstractContextManager[tuple[Value, Value]]]:
-        """A loop over the words of one output, each with the number of its input block times `stride`."""
-        outputs, choices = words.shape
-        # Threads read adjacent words together; one thread reads its output's words in turn.
-        across, along = (1, outputs) if machine.threads > 1 else (choices, 1)
-        weights = constant(words.T if machine.threads > 1 else words)
-        blocks = constant((self.route * stride).astype(np.int32))
-        route_starts = constant((np.arange(outputs) // (outputs // len(self.route)) * self.fan_in).astype(np.int32))
+    @property
+    def width(self) -> int:
+        """The outputs in a group."""
+        return len(self.codes) // len(self.route)
 
-        @contextmanager
-        def terms(j: Value) -> Iterator[tuple[Value, Value]]:
-            own, offsets, cursor = weights + j.times(across), blocks + route_starts.load(j), Variable(j & 0)
-            with machine.code.loop(self.fan_in) as k:
-                yield own.load(cursor.advance(along) if self.static else route.load(k).times(along)), offsets.load(k)
+    def merge_groups(self, lanes: int, table_cost: int) -> None:
+        """Narrow groups are joined while that saves work. Building a table costs as much as `table_cost` blocks."""
 
-        return terms
+        def cost(count: int) -> int:
+            unions = _unions(self.route, count)
+            return len(unions) * max(map(len, unions)) * (table_cost + -(-count * self.width // lanes) * lanes)
+
+        most = min(len(self.route), 4 * max(lanes, table_cost) // self.width)
+        counts = {max(min(most, lanes // self.width), 1), *(1 << bits for bits in range(most.bit_length()))}
+        if (count := min(sorted(counts), key=cost) if most > 1 else 1) > 1:
+            self.codes, self.route = _merged(self.codes, self.route, count)
+
+    def split_groups(self, slabs: int, width: int, run: int) -> None:
+        """Makes each group `slabs` groups of `width` outputs, with whole runs of inputs. Spare blocks are zero."""
+        spare, old = -self.route.shape[1] % run, self.width
+        padding = (0, 0), (0, slabs * width - old), (0, spare * self.static)
+        grouped = np.pad(self.codes.reshape(len(self.route), old, -1), padding, constant_values=ZERO_BLOCK)
+        self.codes = grouped.reshape(-1, grouped.shape[2])
+        self.route = np.pad(self.route, ((0, 0), (0, spare)), constant_values=self.blocks).repeat(slabs, 0)
+        self.row_size = len(self.codes) * self.components
+        block = np.arange(self.outputs) // old * slabs * width + np.arange(self.outputs) % old
+        self.places = (block[:, None] * self.components + np.arange(self.components)).ravel()
 
     @abstractmethod
-    def emit(
-        self, machine: Machine, constant: AddConstant, x: Memory, route: Memory, y: Memory, scratch: Memory
-    ) -> None:
-        """`route` holds the row's choices if the route is dynamic."""
-
-
-class ScalarKernel(MapKernel):
-    """A table for every input block, then an output at a time, each with four sums."""
-
-    _TABLE = kernel.TABLE_SIZE + 2  # an odd number of words, so that threads building tables use different banks
-
-    def __init__(self, node: Node) -> None:
-        super().__init__(node)
-        self.row_size = len(self.codes) * self.components
-        self.places = np.arange(self.row_size)
-        self.scratch_size = self.blocks * self._TABLE // 2
-
-    def _build_table(self, x: Memory, table: Memory) -> None:
-        scaled = [kernel.scalings(x.load(component)) for component in range(4)]
-        for entry, terms in enumerate(kernel.table_terms()):
-            total = x.code.constant(0)
-            for kind, component, sign in terms:
-                total = total + scaled[component][kind] if sign > 0 else total - scaled[component][kind]
-            table.store(entry, total.resized(16))
-
-    def emit(
-        self, machine: Machine, constant: AddConstant, x: Memory, route: Memory, y: Memory, scratch: Memory
-    ) -> None:
-        code, tables = machine.code, scratch.of(16)
-        machine.sweep(self.blocks, lambda k, _: self._build_table(x + (k << 2), tables + k.times(self._TABLE)), 1)
-        machine.barrier()
-
-        first, second, negative, opposed, m, shift = kernel.decode(self.codes)
-        signs = negated_components(first), negated_components(second) ^ 15 * opposed
-        words = bit_fields((first, 6), (second, 6), (shift, 4), (m, 2), (negative, 1), (signs[0], 4), (signs[1], 4))
-        read_terms = self.terms_of(machine, constant, route, words, self._TABLE)
-
-        def output(j: Value, _: int) -> None:
-            sums = [Variable(code.constant(0)) for _ in range(self.components)]
-            with read_terms(j) as (word, offset):
-                table = tables + offset
-                for c, total in enumerate(sums):
-                    v1, v2 = (table.load((word >> 6 * g) & 63 ^ c).resized(32) for g in range(2))
-                    v1, v2 = (word.has_bit(bit + c).choose(-v, v) for bit, v in ((19, v1), (23, v2)))
-                    term = (v1 << 2) + v2 >> (word >> 12 & 15)
-                    term = word.has_bit(18).choose(-term, term)
-                    total.advance(
-                        (term << 2) + word.has_bit(17).choose(term << 1, 0) + word.has_bit(16).choose(term, 0)
-                    )
-            for c, total in enumerate(sums):
-                y.store(j.times(self.components) + c, total.value)
-
-        machine.sweep(len(words), output, 1)
+    def emit(self, machine: Machine, constant: AddConstant, row: Row, part: Value | None = None) -> None:
+        """Computes the row, or one of its `parts`."""

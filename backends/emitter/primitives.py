@@ -1,9 +1,8 @@
-"""The elementwise primitives and top-k, on any machine."""
+"""The elementwise primitives."""
 
 from collections.abc import Callable
 
-from icosa.backends.emitter.code import Memory, Value, Variable
-from icosa.backends.emitter.machine import Machine
+from icosa.backends.emitter.code import Value
 
 
 def shift_and_add(a: Value, b: Value, bits: int, carry: int = 0) -> Value:
@@ -15,6 +14,8 @@ def shift_and_add(a: Value, b: Value, bits: int, carry: int = 0) -> Value:
 
 
 def _product(a: Value, b: Value, shift: int, signed: bool) -> Value:
+    if a.code.isa.multiplies:
+        return (a.resized(64).hardware_product(b.resized(64)) + (1 << shift - 1)).logical_shift(shift).resized(32)
     b = b.spread(max(a.lanes, b.lanes))  # a scalar condition would become a branch, which cannot be predicted
     total = shift_and_add(a, b, shift, 1 << shift - 1)
     return (b < 0).choose(total - a, total) if signed else total
@@ -37,20 +38,3 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "product": _product,
     "copy": lambda x, **_: x,
 }
-
-
-def top_k(machine: Machine, row: Memory, size: int, k: int, take: Callable[[Value, Value], None]) -> None:
-    """Calls `take(rank, index)` for the k largest. A value and its complemented index make one key with no ties."""
-    code = machine.code
-    smallest = code.constant(-(1 << 63), 64)
-    previous = Variable(code.constant((1 << 63) - 1, 64))
-
-    def key(position: Value, lanes: int) -> Value:
-        index = code.vector(range(lanes), 64) + position
-        value = row.load(position, lanes).resized(64) << 32 | index ^ 0x7FFFFFFF
-        return value if k == 1 else (value < previous.value).choose(value, smallest)
-
-    with code.loop(k) as rank:
-        previous.value = machine.fold(size, key, Value.maximum, smallest)
-        with machine.once():
-            take(rank, previous.value.resized(32) ^ 0x7FFFFFFF)

@@ -1,13 +1,15 @@
 """Emits one step of a scheduled program."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from icosa.backends.emitter import primitives
-from icosa.backends.emitter.code import Constants, Memory, Value, Variable, joined
-from icosa.backends.emitter.flat import MAP, READ, REDUCE, TOP_K, Vector, View
+from icosa.backends.emitter import primitives, selection
+from icosa.backends.emitter.code import Constants, Memory, Value, joined
+from icosa.backends.emitter.flat import MAP, READ, REDUCE, TOP_K, ZERO, Vector, View
 from icosa.backends.emitter.machine import Machine
+from icosa.backends.emitter.maps import Row
 from icosa.backends.emitter.schedule import Schedule, Step
 from icosa.backends.engine import Records
 from icosa.ir.artifact import narrowest
@@ -22,33 +24,37 @@ def _run_length(index: Array, step: int, limit: int) -> int:
     return common & -common
 
 
+@dataclass(frozen=True)
+class Plan:
+    """What every function of one program shares."""
+
+    schedule: Schedule
+    records: Records
+    constants: Constants = field(default_factory=Constants)
+
+
 class StepEmitter:
-    def __init__(
-        self,
-        machine: Machine,
-        schedule: Schedule,
-        records: Records,
-        constants: Constants,
-        memories: Mapping[str, Memory],
-    ) -> None:
-        self.machine, self.code, self.schedule, self.records = machine, machine.code, schedule, records
-        self.constants, self.memories = constants, memories
+    """`memories` holds the addresses of the constants, the arena, and the records of states, inputs and outputs."""
+
+    def __init__(self, machine: Machine, plan: Plan, memories: Mapping[str, Memory]) -> None:
+        self.machine, self.code, self.plan, self.memories = machine, machine.code, plan, memories
+        self.schedule, self.records = plan.schedule, plan.records
         self.registers: dict[Vector, Value] = {}
         self.row_size = 0  # of the loop being emitted: every vector starts a whole number of vectors into a row
 
-    def emit(self) -> None:
-        for step in self.schedule.steps:
+    def emit(self, steps: Iterable[Step]) -> None:
+        for step in steps:
             if step.is_scalar:
                 self.row_size = 1
-                self.registers[step.vector] = self._compute(step.vector, self.code.constant(0, 64), 1, {})
+                self.registers[step.vector] = self._compute(step.vector, self.code.index(0), 1, {})
             else:
-                {REDUCE: self._reduce, TOP_K: self._top_k, MAP: self._map}.get(step.vector.op, self._loop)(step)
+                {REDUCE: self._reduce, TOP_K: self._top_k, MAP: self.map}.get(step.vector.op, self._loop)(step)
                 self.machine.barrier()
 
     def _constant(self, array: Array) -> Memory:
-        return self.constants.add(self.memories["constants"], array)
+        return self.plan.constants.add(self.memories["constants"], array)
 
-    def _field(self, record: str, name: str) -> Memory:
+    def field(self, record: str, name: str) -> Memory:
         return self.memories[record] + int(getattr(self.records, record).fields[name].start)
 
     def _memory(self, vector: Vector) -> Memory:
@@ -56,10 +62,10 @@ class StepEmitter:
             return self._constant(vector.details["node"].array.astype(np.int32))
         if vector.op == INPUT:
             name = vector.details["node"].name
-            return self._field("states" if name in self.records.states.fields else "inputs", name)
+            return self.field("states" if name in self.records.states.fields else "inputs", name)
         if "target" in vector.details:
             owner, place = vector.details["target"]
-            return self._memory(owner) + int(place) if isinstance(owner, Vector) else self._field(owner, place)
+            return self._memory(owner) + int(place) if isinstance(owner, Vector) else self.field(owner, place)
         return self.memories["arena"] + self.schedule.offsets[vector]
 
     def _narrow_memory(self, vector: Vector) -> Memory:
@@ -94,16 +100,34 @@ class StepEmitter:
         return self._load(self._narrow_memory(vector), view.index, position, lanes)
 
     def _compute(self, vector: Vector, position: Value, lanes: int, values: Mapping[Vector, Value]) -> Value:
+        if vector.op == ZERO:
+            return self.code.constant(0)
         if vector.op != READ:
             operands = [self._read(operand, position, lanes, values) for operand in vector.operands]
             return primitives.ELEMENTWISE[vector.op](*operands, **vector.details)
-        table, chosen = vector.operands
-        index = self._read(chosen, position, lanes, values).times(vector.details["stride"])
-        if vector.details["one_index"]:
+        (table, chosen), stride = vector.operands, vector.details["stride"]
+        if chosen.vector.size == 1:
+            index = self._read(chosen, position, 1, values).times(stride)
             return self._load(self._narrow_memory(table.vector) + index, table.index, position, lanes)
-        if table.index is not None and table.index.any():
+        assert table.index is not None
+        limit = int(np.gcd(lanes, self.row_size))
+        run = (
+            1 if chosen.index is None else min(_run_length(table.index, 1, limit), _run_length(chosen.index, 0, limit))
+        )
+        if run > 1:  # each index picks adjacent elements
+            memory, at = self._narrow_memory(table.vector), position >> run.bit_length() - 1
+            picks, offsets = View(chosen.vector, chosen.index[::run]), table.index[::run]  # type: ignore[index]
+            parts = []
+            for part in range(lanes // run):
+                start = self._read(picks, at + part, 1, {}).times(stride)
+                parts.append(memory.load(start + self._constant(offsets.astype(np.int32)).load(at + part), run))
+            return joined(parts).resized(32)
+        index = self._read(chosen, position, lanes, values).times(stride)
+        if table.index.any():
             index += self._constant(table.index.astype(np.int32)).load(position, lanes)
-        return self.machine.gather(self._memory(table.vector), index)
+        return self.machine.gather(
+            self._memory(table.vector) if lanes > 1 else self._narrow_memory(table.vector), index
+        ).resized(32)
 
     def _fuse(self, step: Step, position: Value, lanes: int) -> dict[Vector, Value]:
         values: dict[Vector, Value] = {}
@@ -139,20 +163,28 @@ class StepEmitter:
                     self._memory(vector).store(row, result)
 
     def _top_k(self, step: Step) -> None:
-        source, k = step.vector.operands[0].vector, step.vector.details["k"]
-        rows = step.vector.size // k
-        with self.machine.rows(rows, source.size // rows) as (machine, row, start):
-            result = self._memory(step.vector) + row.times(k)
-            primitives.top_k(machine, self._memory(source) + start, source.size // rows, k, result.store)
+        source, details = step.vector.operands[0].vector, step.vector.details
+        rows, k = step.vector.size // details["k"], details["k"]
+        size = source.size // rows
+        with self.machine.rows(rows, size) as (machine, row, start):
+            values, result = self._memory(source) + start, self._memory(step.vector) + row.times(k)
+            if k == 1:
+                index = selection.first_largest(machine, values, size)
+                with machine.once():
+                    result.store(0, index)
+            elif details["ordered"]:
+                selection.top_k(machine, values, size, k, result)
+            else:
+                selection.top_set(machine, values, size, k, result, details["bounds"])
 
-    def _map(self, step: Step) -> None:
-        assert step.scratch
+    def map_row(self, step: Step, number: Value, scratch: Memory, part: Value | None = None) -> None:
         kernel = step.vector.details["kernel"]
         x, route = (self._memory(step.vector.operands[i].vector) for i in (0, -1))
-        cursors = [Variable(self.code.constant(0, 64)) for _ in range(3)]
-        with self.code.loop(step.vector.size // kernel.row_size):
-            sizes = (4 * kernel.blocks, kernel.fan_in, kernel.row_size)
-            places = zip((x, route, self._memory(step.vector)), cursors, sizes, strict=True)
-            rows = [memory + cursor.advance(size) for memory, cursor, size in places]
-            kernel.emit(self.machine, self._constant, *rows, self._memory(step.scratch))
-            self.machine.barrier()
+        y = self._memory(step.vector) + number.times(kernel.row_size)
+        row = Row(x + number.times(4 * kernel.blocks), route + number.times(kernel.fan_in), y, scratch)
+        kernel.emit(self.machine, self._constant, row, part)
+
+    def map(self, step: Step) -> None:
+        assert step.scratch
+        with self.machine.map_rows(step.vector.details["kernel"].rows) as number:
+            self.map_row(step, number, self._memory(step.scratch))

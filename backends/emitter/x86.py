@@ -4,7 +4,7 @@ import numpy as np
 
 from icosa.backends.emitter.code import Code, Memory, Value, joined
 from icosa.backends.emitter.machine import Machine
-from icosa.backends.emitter.maps import bit_fields, negated_components
+from icosa.backends.emitter.maps import bit_fields
 from icosa.backends.emitter.tiled import TiledKernel
 from icosa.ir import kernel
 from icosa.ir.types import Array
@@ -18,6 +18,12 @@ def _shuffle_bytes(table: Value, index: Value) -> Value:
     return _instruction("avx512.pshuf.b.512" if table.lanes == 64 else "avx2.pshuf.b", table, index)
 
 
+def _negated_components(axis: Array) -> Array:
+    """Bit c says that component c of the product with this axis is a negated table entry."""
+    masks = ((kernel.COMPONENT_SIGNS < 0) << np.arange(4)[:, None]).sum(0).astype(np.uint8)
+    return np.asarray(masks[axis & 3])
+
+
 class X86Machine(Machine):
     """It works on several registers at a time, because a shift-and-add product is one long chain of latencies."""
 
@@ -25,9 +31,12 @@ class X86Machine(Machine):
         super().__init__(code, register_lanes * registers)
         self.register_lanes = register_lanes
 
+    def pause(self) -> None:
+        self.code.call("llvm.x86.sse2.pause", None)
+
     def gather(self, table: Memory, index: Value) -> Value:
         lanes, code = self.register_lanes, self.code
-        if index.lanes % lanes:
+        if index.lanes % lanes or lanes == 1:
             return super().gather(table, index)
         name, mask_bits = ("avx512.mask.gather.dpi.512", 1) if lanes == 16 else ("avx2.gather.d.d.256", 32)
         mask, scale = code.constant(-1, mask_bits, lanes), code.constant(4, 32 if lanes == 16 else 8)
@@ -37,7 +46,7 @@ class X86Machine(Machine):
 
 class _X86Kernel(TiledKernel):
     def plane_lookup(self, plane: Memory, order: list[int]) -> Value:
-        index = plane.code.vector([-1 if word < 0 else 2 * word + byte for word in order for byte in (0, 1)], 8)
+        index = self.byte_order(plane.code, order)
         return _shuffle_bytes(joined([plane.load(0, 8)] * (self.lanes // 8)).viewed(8), index).viewed(16)
 
 
@@ -56,23 +65,21 @@ class Avx512Kernel(_X86Kernel):
         return np.hstack([words, *masks])
 
     def store_table(self, planes: list[Memory], table: Memory) -> None:
-        lane = np.arange(32)
         for start in (0, 32):
             entries = self.table_entries(planes, range(start, start + 32))
             for c in range(self.components):
-                order = (lane ^ c) + 32 * (kernel.COMPONENT_SIGNS[c, lane & 3] < 0)
-                table.store(c * kernel.TABLE_SIZE + start, entries.shuffled(order, -entries))
+                table.store(c * kernel.TABLE_SIZE + start, entries.shuffled(self.component_order(c, 32), -entries))
 
     def terms(self, record: Memory, table: Memory) -> tuple[list[Value], Value, Value]:
+        """Each stage is emitted for all four components before the next, which the processor overlaps better."""
         word = record.of(16).load(0, 32)
         negative, opposed, high, low = (record.of(32).load(16 + mask).viewed(1) for mask in range(4))
-        terms = []
-        for c in range(self.components):
-            lower, upper = (table.load(c * kernel.TABLE_SIZE + start, 32) for start in (0, 32))
-            v1, v2 = (_instruction("avx512.vpermi2var.hi.512", lower, i, upper) for i in (word, word.logical_shift(6)))
-            term = (v1 << 2) + opposed.choose(-v2, v2) >> word.logical_shift(12)
-            terms.append(negative.choose(-term, term))
-        return terms, high, low
+        second, shift = word.logical_shift(6), word.logical_shift(12)
+        tables = [[table.load(c * kernel.TABLE_SIZE + start, 32) for start in (0, 32)] for c in range(self.components)]
+        v1, v2 = ([_instruction("avx512.vpermi2var.hi.512", a, i, b) for a, b in tables] for i in (word, second))
+        v1, v2 = [v << 2 for v in v1], [opposed.choose(-v, v) for v in v2]
+        terms = [term >> shift for term in [a + b for a, b in zip(v1, v2, strict=True)]]
+        return [negative.choose(-term, term) for term in terms], high, low
 
 
 class Avx2Kernel(_X86Kernel):
@@ -86,7 +93,7 @@ class Avx2Kernel(_X86Kernel):
     def pack(self, codes: Array) -> Array:
         first, second, negative, opposed, m, shift = kernel.decode(codes)
         axes = np.stack([first.reshape(-1, 2, 8), second.reshape(-1, 2, 8)], 2).reshape(-1, 32)
-        signs = negated_components(first), negated_components(second) ^ 15 * opposed
+        signs = _negated_components(first), _negated_components(second) ^ 15 * opposed
         # The lowest bit is always set: vpsignw would take a zero word to mean zero.
         words = bit_fields((m * 0 + 1, 1), (shift, 4), (m, 2), (negative, 1), (signs[0], 4), (signs[1], 4))
         return np.hstack([axes >> 2 | (axes & 3) << 5, words.astype("<u2").view(np.uint8)])

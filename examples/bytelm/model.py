@@ -9,28 +9,34 @@ from torch import Tensor
 from icosa import nn
 
 VOCABULARY = 256
-ORDERS, ROWS = 4, 8192  # of the hashed n-gram tables
+ORDERS, NGRAM_WEIGHTS = 4, 1 << 20  # every model has n-gram tables of this size: a narrower one has more rows
+WIDTH, CONTROL_WIDTH = 128, 64
+Module = torch.nn.Module
 
 
 def _stack(
     width: int,
     depth: int,
-    linear: Callable[..., torch.nn.Module],
-    recurrence: Callable[[int], torch.nn.Module],
-    unit: Callable[[], torch.nn.Module],
-    head: torch.nn.Module,
+    linear: Callable[..., Module],
+    recurrence: Callable[[int], Module],
+    feed: Callable[[], list[Module]],
+    head: Module,
 ) -> nn.Sequential:
-    layers: list[torch.nn.Module] = [nn.NgramEmbedding(VOCABULARY, width, ORDERS, ROWS)]
+    layers: list[Module] = [nn.NgramEmbedding(VOCABULARY, width, ORDERS, NGRAM_WEIGHTS // width)]
     for _ in range(depth):
         mix = [linear(width, 3 * width, bias=True), recurrence(width), linear(width, width)]
-        feed = [linear(width, 4 * width), unit(), linear(2 * width, width)]
-        layers += [nn.Residual(nn.RMSNorm(width, gain=False), *branch) for branch in (mix, feed)]
+        layers += [nn.Residual(nn.RMSNorm(width, gain=False), *branch) for branch in (mix, feed())]
     return nn.Sequential(*layers, nn.RMSNorm(width), linear(width, VOCABULARY, bias=True), head)
 
 
-def lawful(width: int = 256, depth: int = 3, keep: float = 0.5) -> nn.Sequential:
-    """Quaternion maps that read a static share of their inputs, algebraic gates and an algebraic head."""
-    return _stack(width, depth, partial(nn.RoutedLinear, keep=keep), nn.Recurrence, nn.GatedUnit, nn.Head())
+def lawful(width: int = WIDTH, depth: int = 1, keep: float = 0.5, kind: type = nn.RoutedLinear) -> nn.Sequential:
+    """Quaternion maps that read a share of their inputs, ReLU, algebraic gates and an algebraic head."""
+    linear = partial(kind, keep=keep)
+
+    def feed() -> list[Module]:
+        return [linear(width, 4 * width), nn.ReLU(), linear(4 * width, width)]
+
+    return _stack(width, depth, linear, nn.Recurrence, feed, nn.Head())
 
 
 class _SigmoidRecurrence(nn.Recurrence):
@@ -49,10 +55,13 @@ class _Softmax(torch.nn.Module):
         return z.float().softmax(-1)
 
 
-def control(width: int = 80, depth: int = 3) -> nn.Sequential:
-    """The same stack as people usually build it, outside the rules: dense maps, sigmoid, SiLU and softmax."""
+def control(width: int = CONTROL_WIDTH, depth: int = 1) -> nn.Sequential:
+    """The same stack as people usually build it, outside the rules: dense maps, sigmoid, SwiGLU and softmax."""
 
-    def linear(inputs: int, outputs: int, bias: bool = False) -> torch.nn.Module:
+    def linear(inputs: int, outputs: int, bias: bool = False) -> Module:
         return torch.nn.Linear(inputs, outputs, bias)
 
-    return _stack(width, depth, linear, _SigmoidRecurrence, _SwiGLU, _Softmax())
+    def feed() -> list[Module]:
+        return [linear(width, 4 * width), _SwiGLU(), linear(2 * width, width)]
+
+    return _stack(width, depth, linear, _SigmoidRecurrence, feed, _Softmax())

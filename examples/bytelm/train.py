@@ -1,7 +1,7 @@
 """Trains the lawful model, or its dense control, and prints the held-out bits per byte.
 
 python train.py -o my-checkpoint [--text my.txt] [--steps 2000]
-python train.py -o control --control --width 80
+python train.py -o control --control --width 64
 """
 
 import argparse
@@ -21,7 +21,8 @@ from rich.progress import Progress, TextColumn
 from icosa import nn
 
 BATCH, LENGTH = 8, 128
-PEAK_RATE, WARM_UP = 6e-3, 100
+PEAK_RATE, CONTROL_RATE, TABLE_RATE, WARM_UP = 2e-2, 1.2e-2, 4e-2, 100
+STEPS = 12_000
 SNAP_FROM, SNAP_HARD, SNAP_EVERY = 0.7, 0.85, 4  # shares of the run, and steps
 HELD_OUT_LENGTH, HELD_OUT_WINDOWS = 512, 512
 
@@ -58,7 +59,9 @@ def train(
     tokens = as_tokens(text)
     windows = tokens.unfold(0, min(LENGTH + 1, len(tokens)), 1)
     order = torch.Generator().manual_seed(seed)
-    optimiser = torch.optim.AdamW(model.parameters(), rate, betas=(0.9, 0.98), weight_decay=0.05, fused=True)
+    tables, *layers = model.children()
+    groups = [{"params": tables.parameters(), "lr": TABLE_RATE}, {"params": torch.nn.ModuleList(layers).parameters()}]
+    optimiser = torch.optim.AdamW(groups, rate, betas=(0.9, 0.98), weight_decay=0.05, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda n: min(1, (n + 1) / WARM_UP) * (1 - n / steps))
     columns = (*Progress.get_default_columns(), TextColumn("{task.fields[loss]:.3f} bits per byte"))
     with Progress(*columns, console=Console(stderr=True)) as progress:
@@ -86,10 +89,12 @@ def main() -> None:
     parser.add_argument("-o", "--output", type=Path, required=True, help="the checkpoint folder to write")
     parser.add_argument("--text", type=Path, help="a UTF-8 file (default: the source of Python's standard library)")
     parser.add_argument("--control", action="store_true", help="train the dense control, which breaks the rules")
-    parser.add_argument("--width", type=int, help="channels (default: 256, or 80 for the control)")
-    parser.add_argument("--depth", type=int, default=3)
+    parser.add_argument(
+        "--width", type=int, help=f"channels (default: {models.WIDTH}, or {models.CONTROL_WIDTH} for the control)"
+    )
+    parser.add_argument("--depth", type=int, default=1)
     parser.add_argument("--keep", type=float, default=0.5, help="the share of its inputs that a map's output reads")
-    parser.add_argument("--steps", type=int, default=24_000)
+    parser.add_argument("--steps", type=int, default=STEPS)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--no-snap", action="store_true", help="leave the weights off the alphabet")
     parser.add_argument("--bfloat16", action="store_true", help="products in bfloat16: faster where the CPU has it")
@@ -102,7 +107,7 @@ def main() -> None:
         parser.error("the text is too short: it needs at least 40 characters")
 
     torch.manual_seed(arguments.seed)
-    width = arguments.width or (80 if arguments.control else 256)
+    width = arguments.width or (models.CONTROL_WIDTH if arguments.control else models.WIDTH)
     build = models.control if arguments.control else partial(models.lawful, keep=arguments.keep)
     model = build(width, arguments.depth)
     arguments.output.mkdir(parents=True, exist_ok=True)
@@ -113,6 +118,7 @@ def main() -> None:
         arguments.seed,
         arguments.bfloat16,
         None if arguments.no_snap else soft_to_hard,
+        CONTROL_RATE if arguments.control else PEAK_RATE,
     )
     if arguments.control:
         safetensors.torch.save_model(model, str(arguments.output / "model.safetensors"))

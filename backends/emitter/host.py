@@ -1,0 +1,132 @@
+"""The functions that Python calls on a CPU, and the team of threads that shares one stream's wide maps.
+
+    icosa_call(arguments)            `icosa_run`, with its arguments in one array, which ctypes passes faster
+    icosa_help(constants, arena, n)  does part n of each wide map, until it has been idle for a while
+
+The thread that runs the stream posts a map's number in each helper's slot. Whoever clears a slot first does that part,
+so a helper that is asleep or late costs nothing. The slots, and each part's scratch, follow the arena.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from llvmlite import ir
+
+from icosa.backends.emitter.code import Code, Isa, Memory, Value, Variable
+from icosa.backends.emitter.entry import ENTRY, INTEGERS, POINTERS, emit_entry, entry_code
+from icosa.backends.emitter.flat import MAP
+from icosa.backends.emitter.machine import Machine
+from icosa.backends.emitter.maps import MapKernel
+from icosa.backends.emitter.schedule import Step
+from icosa.backends.emitter.step import Plan, StepEmitter
+from icosa.ir.graph import CONST, INPUT
+
+CALL, HELP = "icosa_call", "icosa_help"
+SHARED_BLOCKS = 1 << 15  # a smaller map takes less time than handing it over
+_SLOT = 32  # words: two cache lines
+_DONE, _TAKEN = 0, -1
+_PATIENCE = 1 << 14  # pauses, of about 15 ns
+
+
+def _read(slot: Memory) -> Value:
+    return Value(slot.code, slot.code.builder.load_atomic(slot.raw, "acquire", 4, typ=ir.IntType(32)))
+
+
+def _write(slot: Memory, value: int) -> None:
+    slot.code.builder.store_atomic(slot.code.constant(value).raw, slot.raw, "release", 4)
+
+
+def _claim(slot: Memory, job: Value, mark: int) -> Value:
+    builder = slot.code.builder
+    outcome = builder.cmpxchg(slot.raw, job.raw, slot.code.constant(mark).raw, "acquire", "acquire")
+    return Value(slot.code, builder.extract_value(outcome, 1))
+
+
+class Team:
+    """Slot 0 is set while the stream runs, which keeps the helpers awake."""
+
+    def __init__(self, plan: Plan, make_machine: Callable[[Code], Machine], threads: int) -> None:
+        self.plan, self.make_machine, self.threads = plan, make_machine, threads
+        self.jobs = [step for step in plan.schedule.steps if step.vector.op == MAP and self._parts(step) > 1]
+        scratch = max((step.vector.details["kernel"].scratch_size for step in self.jobs), default=0)
+        self.share = _SLOT + scratch + -scratch % _SLOT
+        self.arena_size = plan.schedule.arena_size + threads * self.share * bool(self.jobs)
+
+    def _parts(self, step: Step) -> int:
+        """Of its rows if it has enough, and otherwise of each row."""
+        if step.work < SHARED_BLOCKS or any(x.op in (CONST, INPUT) for x in step.reads):
+            return 1
+        kernel: MapKernel = step.vector.details["kernel"]
+        return self.threads if kernel.rows >= self.threads else kernel.parts
+
+    def slot(self, arena: Memory, part: Value) -> Memory:
+        return arena + self.plan.schedule.arena_size + part.times(self.share)
+
+    def _do_part(self, data: Memory, arena: Memory, job: Value, part: Value) -> None:
+        code = data.code
+        emitter = StepEmitter(self.make_machine(code), self.plan, {"constants": data, "arena": arena})
+        for number, step in enumerate(self.jobs, 1):
+            rows, scratch = step.vector.details["kernel"].rows, self.slot(arena, part) + _SLOT
+            by_rows = rows >= self.threads
+            with code.when(job.equals(number)):
+                share = -(-rows // self.threads) if by_rows else rows
+                first = part.times(share * by_rows)
+                with code.loop((first + share).minimum(rows), 1, first) as row:
+                    emitter.map_row(step, row, scratch, None if by_rows else part)
+
+    def run_part(self, data: Memory, arena: Memory, job: Value, part: Value) -> None:
+        data.code.outlined("icosa_part", self._do_part, data, arena, job, part)
+
+    def share_map(self, machine: Machine, data: Memory, arena: Memory, step: Step) -> None:
+        code, parts, number = machine.code, self._parts(step), self.jobs.index(step) + 1
+        with code.loop(parts, 1, 1) as part:
+            _write(self.slot(arena, part), number)
+        self.run_part(data, arena, code.constant(number), code.index(0))
+        with code.loop(parts, 1, 1) as part, code.when(_claim(self.slot(arena, part), code.constant(number), _DONE)):
+            self.run_part(data, arena, code.constant(number), part)
+        with code.loop(parts, 1, 1) as part, code.repeat() as again:
+            again.value = _read(self.slot(arena, part)).nonzero()
+
+    def emit_helper(self, module: ir.Module, isa: Isa) -> None:
+        code = Code(module, isa, HELP, 2, 1)
+        (data, arena), (part,) = code.pointers, code.integers
+        slot, idle = self.slot(arena, part), Variable(code.constant(0))
+        with code.repeat() as again:
+            job = _read(slot)
+            with code.when(job > 0), code.when(_claim(slot, job, _TAKEN)):
+                self.run_part(data, arena, job, part)
+                _write(slot, _DONE)
+            self.make_machine(code).pause()
+            busy = (job | _read(self.slot(arena, code.index(0)))).nonzero()
+            idle.value = busy.choose(code.constant(0), idle.value + 1)
+            again.value = idle.value < _PATIENCE
+        code.finish()
+
+
+class _TeamEmitter(StepEmitter):
+    def __init__(self, team: Team, machine: Machine, plan: Plan, memories: Mapping[str, Memory]) -> None:
+        super().__init__(machine, plan, memories)
+        self.team = team
+
+    def map(self, step: Step) -> None:
+        if step in self.team.jobs:
+            self.team.share_map(self.machine, self.memories["constants"], self.memories["arena"], step)
+        else:
+            super().map(step)
+
+
+def emit_host(module: ir.Module, isa: Isa, plan: Plan, make_machine: Callable[[Code], Machine], threads: int) -> Team:
+    team, entry = Team(plan, make_machine, threads), entry_code(module, isa)
+    entry.function.linkage = "internal"
+    emit_entry(make_machine(entry), plan, partial(_TeamEmitter, team))
+    code = Code(module, isa, CALL, 1, 0)
+    words = [code.pointers[0].of(isa.address_bits).load(n) for n in range(POINTERS + INTEGERS)]
+    pointers = [Memory(code, code.builder.inttoptr(word.raw, ir.PointerType())) for word in words[:POINTERS]]
+    if team.jobs:
+        _write(team.slot(pointers[1], code.index(0)), 1)
+    code.call(ENTRY, None, *pointers, *words[POINTERS:])
+    if team.jobs:
+        _write(team.slot(pointers[1], code.index(0)), 0)
+        team.emit_helper(module, isa)
+    code.finish()
+    return team

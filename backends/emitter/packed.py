@@ -1,0 +1,199 @@
+"""The memory-table kernel, for scalar CPUs and CUDA threads: two components to a 32-bit word.
+
+    for each task, a run of inputs and the outputs that read it
+        build the inputs' tables: every signed axis times the input, as four 16-bit components
+        for each output:  two reads a block, and the sums are added to the result
+
+Shifting a word shifts both of its halves, once the bits that would cross between them are cleared.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import ClassVar
+
+import numpy as np
+
+from icosa.backends.emitter.code import Memory, Value, joined
+from icosa.backends.emitter.machine import Machine
+from icosa.backends.emitter.maps import BIAS, AddConstant, MapKernel, Row, with_mantissas
+from icosa.geometry import icosians
+from icosa.geometry.alphabet import ZERO_BLOCK
+from icosa.ir import kernel
+from icosa.ir.graph import Node
+from icosa.ir.kernel import RUN, TABLE_SIZE
+from icosa.ir.types import Array
+
+Locate = Callable[[Value], tuple[Memory, Memory]]
+COSETS = TABLE_SIZE // 4  # the last is zero
+ENTRY = 8  # bytes
+_BOTH = 0x10001  # a one in each half
+_ENTRY_BIAS = 7 << 9  # keeps a term's halves positive, and survives the longest shift whole
+
+
+@cache
+def coset_words() -> Array:
+    """Four bits for each coordinate of each coset's first axis: it has 1/2, has 1/(2 phi), is doubled, is negative."""
+    words = np.zeros(COSETS, np.int32)
+    for coset, root in enumerate(icosians.exact_roots()[icosians.axes()[::4]].tolist()):
+        for kind, component, sign in kernel.dot_terms(root):
+            seen = words[coset] >> 4 * component & 1
+            words[coset] |= ((1, 3, 2)[kind] | seen << 2 | (sign < 0) << 3) << 4 * component
+    return words
+
+
+def _coset_entries(x: list[Value], coset: Value) -> list[list[Value]]:
+    """The product of x with each of a coset's four axes."""
+    halves, _, smalls = zip(*map(kernel.scalings, x), strict=True)
+    product = [x[0].code.constant(0)] * 4
+    for u in range(4):
+        has_half, has_small, doubled, negative = (coset << 31 - 4 * u - bit >> 31 for bit in range(4))
+        for c in range(4):
+            term = (((halves[u ^ c] & has_half) << (doubled & 1)) + (smalls[u ^ c] & has_small) ^ negative) - negative
+            product[c] = product[c] + term if icosians.SIGNS[c, u] > 0 else product[c] - term
+    signs = kernel.COMPONENT_SIGNS
+    return [
+        [product[u ^ c] if signs[c, u] == icosians.SIGNS[0, u ^ c] else -product[u ^ c] for c in range(4)]
+        for u in range(4)
+    ]
+
+
+class PackedKernel(MapKernel):
+    """A block is one word: negation, two mantissa bits, where g2's entry is; then e, and where g1's entry is."""
+
+    accumulates = True
+    slots: ClassVar[int] = RUN  # the inputs of a task
+    table_cost: ClassVar[int] = 32
+
+    def __init__(self, node: Node, slab: int | None = None, together: int = 1, skewed: bool = False) -> None:
+        """A task has at most `slab` outputs, and a pass at most `together` tasks.
+
+        If `skewed`, tables are interleaved, and adjacent outputs take the inputs in different orders. The threads
+        that serve them then read different banks, whatever their weights are.
+        """
+        super().__init__(node)
+        self.merge_groups(1, self.table_cost)
+        slabs = -(-self.width // (slab or self.width))
+        self.split_groups(slabs, -(-self.width // slabs), self.slots)
+        runs = self.route.shape[1] // self.slots
+        tasks = len(self.route) * runs
+        self.together, skewed = min(together, tasks), skewed and self.static
+        self.passes, spare = -(-tasks // self.together), (0, -tasks % self.together)
+        self.strides = (ENTRY * self.slots, ENTRY) if skewed else (ENTRY, ENTRY * (2 * TABLE_SIZE + 1))  # entry, slot
+        self.task_bytes = self.slots * ENTRY * (2 * TABLE_SIZE + 1) // 128 * 128 + 128
+        self.scratch_size = self.together * (self.task_bytes // 4 + self.slots)
+        self.inputs = np.pad(self.route.reshape(tasks, -1), (spare, (0, 0)), constant_values=self.blocks)
+        self.firsts = np.pad(np.arange(len(self.route)).repeat(runs) * self.width, spare)  # each task's first output
+        if not self.static:
+            self.words = self._words(np.pad(self.codes.T, ((0, 1), (0, 0)), constant_values=ZERO_BLOCK), 0)
+            return
+        codes = self.codes.reshape(-1, self.width, runs, self.slots).swapaxes(1, 2).reshape(tasks, self.width, -1)
+        codes = np.pad(codes, (spare, (0, 0), (0, 0)), constant_values=ZERO_BLOCK)
+        order = np.arange(self.slots) ^ np.arange(self.width)[:, None] % self.slots * skewed
+        places = np.arange(len(codes))[:, None, None] % self.together * self.task_bytes + order * self.strides[1]
+        words = self._words(np.take_along_axis(codes, order[None], 2), places.astype(np.uint32))
+        self.words = words.reshape(len(words), self.width, -1, 4).swapaxes(1, 2)  # four at a time, output by output
+
+    def _words(self, codes: Array, tables: Array | int) -> Array:
+        first, second, negative, opposed, m, shift = (x.astype(np.uint32) for x in kernel.decode(codes))
+        one, other = (tables + entry * self.strides[0] for entry in (first, second + TABLE_SIZE * opposed))
+        return np.asarray(negative | m << 1 | other | (one | shift - 2) << 16, np.uint32)
+
+    def tables(self, machine: Machine, row: Row) -> Memory:
+        return row.scratch
+
+    def emit(self, machine: Machine, constant: AddConstant, row: Row, part: Value | None = None) -> None:
+        code, tables = machine.code, self.tables(machine, row)
+        inputs, firsts = (constant(x.astype(np.int32)) for x in (self.inputs, self.firsts))
+        words, choices = constant(self.words), tables + self.together * self.task_bytes // 4
+        with machine.passes(self.passes) as (crew, number):
+            first_task = number.times(self.together)
+            blocks = inputs + first_task.times(self.slots)
+
+            def note_choice(slot: Value, _: int) -> None:
+                choice = row.route.load(blocks.load(slot).minimum(self.blocks - 1))
+                choice = (blocks.load(slot) < self.blocks).choose(choice, len(self.words) - 1)
+                choices.store(slot, choice.times(len(self.codes)))
+
+            def locate(slot: Value) -> tuple[Memory, Memory]:
+                """The input block and the table of one of this pass's slots. A spare slot meets only zero blocks."""
+                block = blocks.load(slot).minimum(self.blocks - 1)
+                task, within = slot >> self.slots.bit_length() - 1, slot & self.slots - 1
+                return row.x + (block << 2), tables.of(8) + task.times(self.task_bytes) + within.times(self.strides[1])
+
+            def output(item: Value, _: int) -> None:
+                task = sum((item > n * self.width - 1 for n in range(1, self.together)), code.index(0))
+                own = item - task.times(self.width)
+                j = firsts.load(first_task + task) + own
+                if self.static:
+                    weights = words + (first_task + task).times(self.slots * self.width) + (own << 2)
+                    operands = weights, tables, tables
+                else:
+                    operands = words + j, tables.of(8) + task.times(self.task_bytes), choices + task.times(self.slots)
+                self.add_task(crew, *operands, row.y + j.times(self.components), code.index(4 * self.width))
+
+            if not self.static:
+                crew.sweep(self.together * self.slots, note_choice, 1)
+            self.build_tables(crew, constant, locate)
+            crew.barrier()
+            crew.sweep(self.together * self.width, output, 1)
+            crew.barrier()
+
+    def build_tables(self, machine: Machine, constant: AddConstant, locate: Locate) -> None:
+        def whole(x: Memory, table: Memory) -> None:
+            blocks = [x.load(c) for c in range(4)]
+            for coset, word in enumerate(coset_words()):
+                self.store_coset(blocks, x.code.constant(word), table + 4 * coset * self.strides[0])
+
+        name = f"icosian_table_{self.components}"
+        machine.sweep(self.slots, lambda slot, _: machine.code.outlined(name, whole, *locate(slot)), 1)
+
+    def store_coset(self, x: list[Value], coset: Value, entries: Memory) -> None:
+        for unit, entry in enumerate(_coset_entries(x, coset)):
+            pairs = [entry[0] + (entry[1] << 16), entry[2] + (entry[3] << 16)] if self.components > 1 else entry[:1]
+            bias = coset.code.constant(_ENTRY_BIAS * _BOTH)
+            for at, words in ((unit, [bias + x for x in pairs]), (unit + TABLE_SIZE, [bias - x for x in pairs])):
+                (entries + at * self.strides[0]).of(32).store(0, joined(words), aligned=True)
+
+    def add_task(self, machine: Machine, *operands: Memory | Value) -> None:
+        def body(*own: Memory | Value) -> None:
+            self.add_terms(Machine(own[0].code), *own)  # type: ignore[arg-type]
+
+        machine.code.outlined(f"icosian_{'static' if self.static else 'dynamic'}_{self.components}", body, *operands)
+
+    def add_terms(
+        self, machine: Machine, weights: Memory, tables: Memory, choices: Memory, y: Memory, stride: Value
+    ) -> None:
+        """One output's share of one task."""
+        code, tables = machine.code, tables.of(8)
+        if self.static:
+            fours = [weights.load(stride.times(n), 4, aligned=True) for n in range(self.slots // 4)]
+            blocks = [(four.lane(lane), tables) for four in fours for lane in range(4)]
+        else:
+            blocks = [(weights.load(choices.load(k)), tables + k * self.strides[1]) for k in range(self.slots)]
+        pairs = (self.components + 1) // 2
+        both, upper = ([code.constant(start)] * pairs for start in (-7 * BIAS * (self.slots // RUN), 0))
+        for run in range(0, self.slots, RUN):
+            sums = [[code.constant(BIAS)] * 3] * pairs
+            for word, table in blocks[run : run + RUN]:
+                high, low = word.has_bit(2), word.has_bit(1)
+                sums = [
+                    [a + term, high.choose(b + term, b), low.choose(c + term, c)]
+                    for (a, b, c), term in zip(sums, _terms(word, table, pairs), strict=True)
+                ]
+            both = [total + with_mantissas(*three) for total, three in zip(both, sums, strict=True)]
+            upper = [
+                total + with_mantissas(*(x >> 16 for x in three)) for total, three in zip(upper, sums, strict=True)
+            ]
+        totals = [half for whole, top in zip(both, upper, strict=True) for half in (whole - (top << 16), top)]
+        for c, total in enumerate(totals[: self.components]):
+            machine.accumulate(y + c, total)
+
+
+def _terms(word: Value, table: Memory, pairs: int) -> list[Value]:
+    """A block's terms before the mantissa, each as `65536 upper + lower`."""
+    code, upper = word.code, word.logical_shift(16)
+    v1, v2 = ((table + (half & 0xFFF8)).of(32).load(0, pairs, aligned=True) for half in (upper, word))
+    shift, negative = (upper & 7) + 2, word << 31 >> 31
+    kept = code.constant(1 << 16) - (code.constant(_BOTH) << shift)
+    zero = (negative ^ 5 * _ENTRY_BIAS * _BOTH) & kept
+    return [(((v1.lane(n) << 2) + v2.lane(n) ^ negative) & kept) - zero >> shift for n in range(pairs)]

@@ -1,0 +1,111 @@
+"""The records of one call, bound to an engine. A later call of the same shape reuses them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from icosa.arrays import merged
+from icosa.backends.engine import INVALID, Call, Engine, Mode
+from icosa.ir.ports import EXPONENT, not_finite
+from icosa.ir.types import Array
+
+_KEPT_BYTES = 1 << 24
+_FLOAT = np.dtype(np.float32)
+
+
+class Frame:
+    """Its arrays are `[steps, streams, *shape]`. With `raw`, results are the served integers and their exponents."""
+
+    def __init__(self, engine: Engine, steps: int, streams: int, raw: bool, states: Array | None = None) -> None:
+        self.engine, records = engine, engine.records
+        self.key, self.interface, self.raw = (steps, streams, raw), records.interface, raw
+        self.states = records.states.zeros(streams) if states is None else states
+        inputs, outputs = records.inputs.zeros(steps, streams), records.outputs.zeros(steps, streams)
+        mode = Mode.FLOAT_INPUTS if raw else Mode.FLOAT_INPUTS | Mode.FLOAT_OUTPUTS
+        self.call = Call(self.states, inputs, outputs, np.full(streams, steps, np.int32), mode)
+        self.execute = engine.bind(self.call)
+        self.integers = records.inputs.unpack(inputs) | records.states.unpack(self.states[None])
+        self.invalid, self.ports = self.integers[INVALID], records.interface.outputs
+        self.results = {
+            name: x.view(_FLOAT) if not raw and self.ports[name].is_float else x
+            for name, x in records.outputs.unpack(outputs).items()
+            if name in self.ports or (raw and name.removesuffix(EXPONENT) in self.ports)
+        }
+        self.small = inputs.nbytes + outputs.nbytes + self.states.nbytes <= _KEPT_BYTES
+        self._direct: list[tuple[str, Array]] | None = None
+        self.laid_out: list[
+            tuple[str, Array, bool]
+        ] = []  # each result as the caller gets it, and whether it is widened
+
+    def fill(self, inputs: Mapping[str, Array]) -> None:
+        for name, values in inputs.items():
+            port = self.interface.inputs.get(name)
+            if port and port.is_float:
+                with np.errstate(over="ignore"):
+                    self.integers[name].view(_FLOAT)[...] = values.reshape(self.integers[name].shape)
+            else:
+                (port or self.interface.states[name]).encode(values, self.integers)
+
+    def lay_out(self, inputs: Mapping[str, Array], stacked: bool) -> None:
+        """Prepares views in the caller's own shapes, so that the next call like this one only copies."""
+        self.laid_out = [
+            (name, merged(x, stacked), x.dtype != _FLOAT and not self.raw) for name, x in self.results.items()
+        ]
+        targets = {
+            name: self.integers[name].view(_FLOAT).reshape(x.shape)
+            for name, x in inputs.items()
+            if name in self.interface.inputs
+        }
+        views = [
+            *((x, self.call.inputs) for x in targets.values()),
+            *((x, self.call.outputs) for _, x, _ in self.laid_out),
+        ]
+        direct = all(port.is_float for port in self.interface.inputs.values()) and len(targets) == len(inputs)
+        self._direct = list(targets.items()) if direct and all(np.may_share_memory(*pair) for pair in views) else None
+
+    def serve(self, inputs: Mapping[str, Any], stacked: bool) -> dict[str, Any]:
+        """The results, laid out as the inputs were. If one of those is on the engine's device, they stay there."""
+        self.fill({name: x for name, x in inputs.items() if isinstance(x, np.ndarray)})
+        if resident := {name: x for name, x in inputs.items() if not isinstance(x, np.ndarray)}:
+            shapes = {name: (x.dtype, merged(x, stacked).shape) for name, x in self.results.items()}
+            return self.engine.run_resident(self.call, resident, shapes)
+        self.execute()
+        self.lay_out(inputs, stacked)
+        return self.take()
+
+    def refill(self, inputs: Any) -> bool:
+        """Takes float32 arrays shaped like the last call's, if that is what they are."""
+        if self._direct is None or type(inputs) is not dict or len(inputs) != len(self._direct):
+            return False
+        for name, target in self._direct:
+            x = inputs.get(name)
+            if type(x) is not np.ndarray or x.shape != target.shape or x.dtype is not _FLOAT:
+                return False
+            target[...] = x
+        return True
+
+    def take(self) -> dict[str, Array]:
+        results = {}
+        for name, x, widened in self.laid_out:
+            results[name] = x.astype(np.int64) if widened else x.copy()
+        return results
+
+    def refuse_invalid(self, inputs: Mapping[str, Any]) -> None:
+        self.invalid[...] = 0
+        names = [name for name, port in self.interface.inputs.items() if port.is_float]
+        with np.errstate(over="ignore"):
+            known = [
+                x
+                for x in names
+                if isinstance(inputs[x], np.ndarray) and not np.isfinite(inputs[x].astype(_FLOAT)).all()
+            ]
+        raise not_finite(known[:1] or names)
+
+    def next_states(self) -> dict[str, Array]:
+        ports = self.interface.states
+        if self.raw:
+            return {
+                f"next_{name}": x.copy() for name, x in self.integers.items() if name.removesuffix(EXPONENT) in ports
+            }
+        return {f"next_{name}": port.decode(self.integers) for name, port in ports.items()}
