@@ -1,41 +1,89 @@
-"""Times contestants side by side: in turn, for several rounds, on one core."""
+"""Times contestants side by side: in turn, for several rounds, on the same cores."""
 
 import os
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 
-import onnx
-import onnxruntime
+import numpy as np
 
+BUILD = Path(__file__).parents[1] / "build" / "bench"
 ROUNDS = 21
+_SAMPLE_SECONDS = 0.004
+_SWEPT_BYTES = 128 << 20  # several times a last-level cache
+CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+
+Call = Callable[[], object]
+Sampler = Callable[[], float]  # takes one sample, in microseconds a unit of work
+Times = dict[str, float]
+
+
+def _pin(chosen: Sequence[int]) -> None:
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, chosen)
 
 
 def use_one_core() -> None:
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    _pin(CORES[-1:])
 
 
-def ort_session(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    options.add_session_config_entry("session.set_denormal_as_zero", "1")
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+@contextmanager
+def cores(count: int) -> Iterator[None]:
+    """Holds this thread, and those that it starts, to `count` cores."""
+    _pin(CORES[-count:])
+    try:
+        yield
+    finally:
+        _pin(CORES)
 
 
-def race(contestants: Mapping[str, Callable[[], object]], units: int) -> dict[str, float]:
+def _microseconds(calls: Sequence[Call]) -> float:
+    start = time.perf_counter()
+    for call in calls:
+        call()
+    return (time.perf_counter() - start) / len(calls) * 1e6
+
+
+@dataclass(frozen=True)
+class Warm:
+    """A call that does `units` of work, repeated after a warm-up, so that whatever fits the cache is in it."""
+
+    call: Call
+    units: int = 1
+
+    def __call__(self) -> float:
+        _microseconds([self.call] * 2)
+        repeats = 1 + int(_SAMPLE_SECONDS * 1e6 / _microseconds([self.call]))
+        return _microseconds([self.call] * repeats) / self.units
+
+
+@cache
+def _swept() -> np.ndarray:
+    return np.ones(_SWEPT_BYTES // 8, np.int64)
+
+
+@dataclass(frozen=True)
+class Streamed:
+    """Calls with their own copies of the weights, once each after the caches are emptied. The first only warms code."""
+
+    calls: Sequence[Call]
+
+    def __call__(self) -> float:
+        _swept()[:] += 1
+        _microseconds(self.calls[:1])
+        return _microseconds(self.calls[1:])
+
+
+def medians(samplers: Mapping[str, Sampler], rounds: int = ROUNDS) -> Times:
+    """Each contestant's median microseconds a unit."""
+    samples = [{name: sample() for name, sample in samplers.items()} for _ in range(rounds)]
+    return {name: statistics.median(round_[name] for round_ in samples) for name in samplers}
+
+
+def race(contestants: Mapping[str, Call], units: int) -> Times:
     """Median microseconds a unit, where one call does `units` of work."""
-    times: dict[str, list[float]] = {name: [] for name in contestants}
-    for _ in range(ROUNDS + 1):
-        for name, work in contestants.items():
-            start = time.perf_counter()
-            work()
-            times[name].append((time.perf_counter() - start) / units * 1e6)
-    return {name: statistics.median(samples[1:]) for name, samples in times.items()}
-
-
-def report(title: str, times: Mapping[str, float]) -> None:
-    fastest_peer = min(time_ for name, time_ in times.items() if not name.startswith("icosa"))
-    print(f"\n{title}\n\n| | microseconds | a second | against the fastest peer |\n|---|---|---|---|")
-    for name, time_ in times.items():
-        print(f"| {name} | {time_:.1f} | {1e6 / time_:,.0f} | {fastest_peer / time_:.2f}x |")
+    return medians({name: Warm(call, units) for name, call in contestants.items()})
