@@ -1,122 +1,122 @@
-"""The example, one stream on one core, against its dense control in ONNX Runtime. All decode greedily.
+"""The example and a large model of its kind, against their dense controls in the peers. All decode greedily."""
 
-The control's speed does not depend on its weights, so it is built untrained.
-"""
-
-import argparse
-import logging
 import sys
-import tempfile
-import warnings
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import onnx
-import onnxruntime
+import peers
 import torch
-from onnx import helper
-from onnxruntime.quantization import QuantType, quantize_dynamic
-from timing import ort_session, race, report, use_one_core
+from artifacts import compiled
+from maps import AVX2
+from peer_graph import Work, map_weights
+from tables import Row
+from timing import Sampler, Warm, cores
 
 import icosa
-from icosa import nn
-from icosa.backends.targets import host_targets
+from icosa.ir.errors import IcosaError
+from icosa.session import Session
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "bytelm"
-sys.path.insert(0, str(EXAMPLE))
-import model as models  # noqa: E402
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples" / "bytelm"))
+import model as models
 
-TOKENS = 2000
-
-
-class Greedy(torch.nn.Module):
-    """Token in, token out. Greedy decoding does not need the control's softmax, so it is left off."""
-
-    def __init__(self, control: nn.Sequential) -> None:
-        super().__init__()
-        self.step = nn.Step(nn.Sequential(*list(control)[:-1]))
-
-    def forward(self, token: torch.Tensor, *states: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        scores, *following = self.step(token, *states)
-        return scores.argmax(-1), *following
+WIDTH, DEPTH = getattr(models, "CONTROL_WIDTH", 64), getattr(models, "CONTROL_DEPTH", 1)
+LARGE = (1024, 10)  # width and depth
+STREAMS, POSITIONS = 64, 256
+_TOKENS, _LARGE_TOKENS, _STREAM_TOKENS = 4000, 16, 256
+_START = [ord("\n")]
 
 
-def export(width: int, depth: int, opset: int) -> onnx.ModelProto:
-    module = Greedy(models.control(width, depth)).eval()
-    example = (torch.zeros(1, dtype=torch.int64), *module.step.zero_states(1))
-    return torch.onnx.export(module, example, opset_version=opset, verbose=False).model_proto
+def _one_stream(session: Session, tokens: int = _TOKENS) -> Sampler:
+    return Warm(partial(session.generate, _START, tokens), tokens)
 
 
-def quantised(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:
-    del model.graph.value_info[:]
-    quantize_dynamic(model, folder / "int8.onnx", ["MatMul", "Gemm"], weight_type=QuantType.QInt8)
-    return onnx.load(folder / "int8.onnx")
+def _many_streams(session: Session) -> Sampler:
+    call = partial(session.generate, [_START] * STREAMS, _STREAM_TOKENS)
+    try:
+        call()
+    except IcosaError:
+        tokens = {name: np.zeros((_STREAM_TOKENS, STREAMS), np.int64) for name in session.interface.inputs}
+        call = partial(session.advance, tokens, _STREAM_TOKENS, STREAMS, raw=True)
+    return Warm(call, STREAMS * _STREAM_TOKENS)
 
 
-def zeros(model: onnx.ModelProto) -> list[np.ndarray]:
-    types = [value.type.tensor_type for value in model.graph.input]
-    return [np.zeros([d.dim_value for d in t.shape.dim], helper.tensor_dtype_to_np_dtype(t.elem_type)) for t in types]
+def _against(
+    name: str,
+    equal: str,
+    ours: Sampler,
+    control: torch.nn.Module,
+    work: Work | None = None,
+    target: float | None = None,
+    avx2: bool = False,
+) -> Row:
+    with cores(1):
+        times, rivals = peers.contest({name: ours}, peers.warm(control, work or peers.decoding(control), avx2))
+    return Row(name, equal, times[name], rivals, target, tokens=True)
 
 
-def bound_buffers(model: onnx.ModelProto) -> Callable[[], None]:
-    """One call a token, with two sets of buffers that swap roles, so that nothing is copied or allocated."""
-    session = ort_session(model)
-    buffers = [[onnxruntime.OrtValue.ortvalue_from_numpy(x) for x in zeros(model)] for _ in range(2)]
-    bindings = [session.io_binding() for _ in range(2)]
-    for binding, reads, writes in zip(bindings, buffers, buffers[::-1], strict=True):
-        for source, result, read, write in zip(model.graph.input, model.graph.output, reads, writes, strict=True):
-            binding.bind_ortvalue_input(source.name, read)
-            binding.bind_ortvalue_output(result.name, write)
-
-    def generate() -> None:
-        for token in range(TOKENS):
-            session.run_with_iobinding(bindings[token & 1])
-
-    return generate
+def _equal_bytes_width(budget: int, bits: int) -> int:
+    """The widest control, in steps of 8, whose maps fit the budget. Its scales, biases and table rows are free."""
+    width = 8
+    with torch.device("meta"):
+        while map_weights(models.control(width + 8, DEPTH)) * bits <= 8 * budget:
+            width += 8
+    return width
 
 
-def graph_loop(model: onnx.ModelProto) -> Callable[[], object]:
-    """The token loop as an ONNX Loop, so that Python is not entered between tokens."""
-    step, scalar = model.graph, partial(helper.make_tensor_value_info, shape=[])
-    count, again, still = scalar("i", 7), scalar("again", 9), scalar("still", 9)
-    nodes = [*step.node, helper.make_node("Identity", ["again"], ["still"])]
-    body = helper.make_graph(nodes, "step", [count, again, *step.input], [still, *step.output], step.initializer)
-    first, last = (
-        [helper.make_value_info(f"{side}_{x.name}", x.type) for x in step.input] for side in ("first", "last")
-    )
-    loop = helper.make_node("Loop", ["tokens", "", *(x.name for x in first)], [x.name for x in last], body=body)
-    graph = helper.make_graph([loop], "generate", [scalar("tokens", 7), *first], last)
-    session = ort_session(helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version))
-    feeds = {"tokens": np.array(TOKENS), **{x.name: array for x, array in zip(first, zeros(model), strict=True)}}
-    return partial(session.run, None, feeds)
+def example(artifact: Path) -> Iterator[Row]:
+    ours, budget = _one_stream(icosa.load(artifact)), icosa.inspect(artifact)["weights"]["bytes_read"]
+    yield _against(f"The example, control of width {WIDTH}", "quality", ours, models.control(WIDTH, DEPTH), target=2)
+    for bits in (8, 4):
+        width = _equal_bytes_width(budget, bits)
+        name = f"The example, control of width {width}"
+        yield _against(name, f"bytes at {bits} bits", ours, models.control(width, DEPTH), target=2)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("artifact", type=Path, help="the compiled example")
-    parser.add_argument("--width", type=int, default=80, help="of the control")
-    parser.add_argument("--depth", type=int, default=3, help="of the control")
-    arguments = parser.parse_args()
-    use_one_core()
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-
-    contestants: dict[str, Callable[[], object]] = {}
-    for target in host_targets()[:2]:
-        session = icosa.load(arguments.artifact, target=target.name)
-        contestants[f"icosa {target.name}"] = partial(session.generate, "\n", TOKENS)
-    with tempfile.TemporaryDirectory() as folder:
-        for opset in (20, 23):  # 23 has RMSNormalization; 20 leaves the norm for ONNX Runtime to fuse
-            model = export(arguments.width, arguments.depth, opset)
-            for precision, variant in (("float32", model), ("int8", quantised(model.__deepcopy__(), Path(folder)))):
-                for driver in (bound_buffers, graph_loop):
-                    name = f"ONNX Runtime {precision}, opset {opset}, {driver.__name__.replace('_', ' ')}"
-                    contestants[name] = driver(variant)
-    title = f"One token, against a control of width {arguments.width} and depth {arguments.depth} (equal quality)"
-    report(title, race(contestants, TOKENS))
+def example_avx2(artifact: Path) -> Iterator[Row]:
+    ours = _one_stream(icosa.load(artifact, target=AVX2))
+    yield _against(f"The example, control of width {WIDTH}", "quality", ours, models.control(WIDTH, DEPTH), avx2=True)
 
 
-if __name__ == "__main__":
-    main()
+def batches(artifact: Path) -> Iterator[Row]:
+    session, control = icosa.load(artifact), models.control(WIDTH, DEPTH)
+    text = np.random.default_rng(0).integers(ord("a"), ord("z"), POSITIONS)
+    for name, ours, work in (
+        (f"A prompt of {POSITIONS} tokens", partial(session.generate, text.tolist(), 1), "prompt"),
+        (
+            f"Evaluating {POSITIONS} tokens",
+            partial(session.run, dict.fromkeys(session.interface.inputs, text)),
+            "evaluate",
+        ),
+    ):
+        yield _against(name, "quality", Warm(ours, POSITIONS), control, Work(work, POSITIONS))
+    yield _against(f"{STREAMS} streams", "quality", _many_streams(session), control, peers.decoding(control, STREAMS))
+
+
+def _large() -> tuple[str, Path, torch.nn.Module]:
+    control = models.control(*LARGE)
+    return f"The {map_weights(control) / 1e6:.0f} M model", compiled(models.lawful, *LARGE, 0.25), control
+
+
+def large() -> Iterator[Row]:
+    name, artifact, control = _large()
+    yield _against(name, "shape", _one_stream(icosa.load(artifact), _LARGE_TOKENS), control)
+
+
+def threads(artifact: Path) -> Iterator[Row]:
+    """Two threads against icosa's one, and against the peers' two."""
+    small = models.control(WIDTH, DEPTH)
+    for name, path, control, equal, streams, sampler, target in (
+        (*_large(), "shape", 1, partial(_one_stream, tokens=_LARGE_TOKENS), 1.7),
+        (f"{STREAMS} streams", artifact, small, "quality", STREAMS, _many_streams, 1.7),
+        ("The example", artifact, small, "quality", 1, _one_stream, 1.0),
+    ):
+        with cores(2):
+            ours = {
+                f"icosa: {word}": sampler(icosa.load(path, threads=n)) for n, word in ((1, "one thread"), (2, "two"))
+            }
+            times, rivals = peers.contest(ours, peers.warm(control, peers.decoding(control, streams, threads=2)))
+        two = times.pop("icosa: two")
+        yield Row(f"{name}, two threads against one", "model", two, times, target, tokens=True)
+        yield Row(f"{name}, two threads each", equal, two, rivals, tokens=True)
