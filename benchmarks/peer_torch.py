@@ -18,6 +18,7 @@ from icosa import nn
 
 SETTINGS = ("eager float32", "eager int8", "compiled float32")
 _LARGEST_COMPILED = 1 << 22  # weights; beyond this, float32 waits on memory however it is compiled
+_OPTIONS = {"aot_inductor.allow_stack_allocation": True, "assert_indirect_indexing": False, "compile_threads": 1}
 
 
 class _Module(torch.nn.Module):
@@ -79,7 +80,7 @@ class TorchGraph(Graph):
             path.parent.mkdir(parents=True, exist_ok=True)
             self.outputs(*inputs)  # makes the constants, outside the trace
             program = torch.export.export(_Module(self), tuple(inputs))
-            options = {"cpp.threads": self.work.threads, "compile_threads": 1, "assert_indirect_indexing": False}
+            options = _OPTIONS | {"cpp.threads": self.work.threads}
             try:
                 torch._inductor.aoti_compile_and_package(program, package_path=str(path), inductor_configs=options)
             except RuntimeError as error:
