@@ -105,7 +105,7 @@ def large() -> Iterator[Row]:
 
 
 def threads(artifact: Path) -> Iterator[Row]:
-    """Two threads against icosa's one, and against the peers' two."""
+    """Two threads against icosa's one, and against the peers at one or two, whichever is faster."""
     small = models.control(WIDTH, DEPTH)
     for name, path, control, equal, streams, sampler, target in (
         (*_large(), "shape", 1, partial(_one_stream, tokens=_LARGE_TOKENS), 1.7),
@@ -116,7 +116,12 @@ def threads(artifact: Path) -> Iterator[Row]:
             ours = {
                 f"icosa: {word}": sampler(icosa.load(path, threads=n)) for n, word in ((1, "one thread"), (2, "two"))
             }
-            times, rivals = peers.contest(ours, peers.warm(control, peers.decoding(control, streams, threads=2)))
+            theirs = {
+                f"{peer}, threads {n}": sample
+                for n in (1, 2)
+                for peer, sample in peers.warm(control, peers.decoding(control, streams, n)).items()
+            }
+            times, rivals = peers.contest(ours, theirs)
         two = times.pop("icosa: two")
         yield Row(f"{name}, two threads against one", "model", two, times, target, tokens=True)
-        yield Row(f"{name}, two threads each", equal, two, rivals, tokens=True)
+        yield Row(f"{name}, two cores each", equal, two, rivals, tokens=True)
