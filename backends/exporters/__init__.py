@@ -1,0 +1,1 @@
+"""Served programs in other formats, each of which gives the reference's integers."""
