@@ -48,8 +48,8 @@ class Call:
         return self.operands[position] if position < len(self.operands) else None
 
     def element_type(self, position: int) -> int | None:
-        """The ONNX type of an operand that is an initialiser or an input."""
-        return self.element_types.get(self[position])
+        """The ONNX type of an operand, where that is known."""
+        return self.element_types.get(self.operands[position]) if self.optional(position) else None
 
     def get(self, attribute: str, default: Any = None) -> Any:
         return self.attributes.get(attribute, default)

@@ -17,6 +17,7 @@ def page() -> str:
     sections = {
         "Converted": (
             "Shapes, axes and paddings must not depend on the data. Integers divide only by one positive constant. "
+            "Shifts, and casts to uint32, compile where ranges show that no value passes 31 bits. "
             "DeformConv is judged, and not compiled.",
             standard.keys() & CONVERTERS.keys(),
         ),

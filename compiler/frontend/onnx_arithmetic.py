@@ -8,11 +8,12 @@ import numpy as np
 from onnx import TensorProto
 
 from icosa.frontend.converters import CONVERTERS, Call, UnsupportedError, converts, normal_axis
+from icosa.frontend.onnx_bits import wrapped
 from icosa.frontend.tensors import integer_range, ir_dtype, type_name
-from icosa.ir import build
+from icosa.ir import build, graph
 from icosa.ir.graph import Node, constant, make
 from icosa.ir.ops import magnitude
-from icosa.ir.types import F32
+from icosa.ir.types import F32, LIMIT
 
 
 def as_type(x: Node, dtype: str) -> Node:
@@ -137,10 +138,15 @@ def _cast(call: Call) -> Node:
         if type_name(to) not in ("float16", "bfloat16", "float32", "float64"):
             raise UnsupportedError(f"a cast to {type_name(to)}", reads=[] if y.data is not None else [y])
         return y
-    low, high = integer_range(to)
-    if high < 1 << 30 and not (y.proven and low <= y.bounds[0] and y.bounds[1] <= high):
-        return (y - low & high - low) + low  # it wraps around
-    return y
+    # A float beyond the type has no defined cast, and an int64 is served within 32 bits.
+    fits = to == TensorProto.INT32 and call.element_type(0) not in (TensorProto.UINT32, TensorProto.UINT64)
+    y = y if fits or (x.dtype == F32 and integer_range(to)[1] > LIMIT) else wrapped(y, to)
+    return _copy(y) if y is x and call.element_type(0) != to else y
+
+
+def _copy(x: Node) -> Node:
+    """The same value as a node of its own, which can have another ONNX type."""
+    return constant(x.array, x.name) if x.data is not None else graph.build("reshape", [x], {"shape": x.shape})
 
 
 @converts("Dropout")

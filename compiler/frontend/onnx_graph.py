@@ -15,6 +15,7 @@ from onnx import TensorProto, helper
 
 from icosa.frontend import (  # noqa: F401 (they fill CONVERTERS)
     onnx_arithmetic,
+    onnx_bits,
     onnx_contraction,
     onnx_contrib,
     onnx_control,
@@ -53,6 +54,15 @@ def _is_standard(op: str, version: int, domain: str) -> bool:
     return bool(onnx.defs.has(op, version, domain)) and (not domain or domain.startswith("ai.onnx"))
 
 
+@cache
+def _typed_like(op: str) -> int | None:
+    """The operand whose type the first result of a standard op has."""
+    if not onnx.defs.has(op):
+        return None
+    schema = onnx.defs.get_schema(op)
+    return next((i for i, x in enumerate(schema.inputs) if x.type_str == schema.outputs[0].type_str), None)
+
+
 def _guesses(certain: Sequence[Node], group: int) -> Iterator[Shape]:
     """Shapes that an operand of unknown shape might have, given the others: first those that fit weights."""
     for x in sorted(certain, key=lambda x: -x.size):
@@ -77,6 +87,11 @@ class _Importer:
         self.element_types[x] = kind
         self.uses.append(("dtype", tensors.type_name(kind), place))
         return x
+
+    def inherit_type(self, result: Any, operands: list[Any]) -> None:
+        for x in tensors_in(operands):
+            if x in self.element_types and isinstance(result, Node):
+                self.element_types.setdefault(result, self.element_types[x])
 
     def graph(self, outer: Scope, opsets: Opsets, graph: onnx.GraphProto, operands: Sequence[Any]) -> list[Any]:
         scope = {value.name: x for value, x in zip(tensors.graph_inputs(graph), operands, strict=True)}
@@ -130,6 +145,8 @@ class _Importer:
             kind := next((a.i or a.t.data_type for a in node.attribute if a.name in ("to", "value")), 0)
         ):
             self.typed(results[0], kind, current_location())
+        elif not node.domain and (position := _typed_like(node.op_type)) is not None:
+            self.inherit_type(results[0], operands[position:][:1])
         if guessing:
             self.uncertain.update(x for x in tensors_in(results) if x.data is None)
         scope.update((name, x) for name, x in zip(node.output, results, strict=False) if name)

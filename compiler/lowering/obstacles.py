@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from icosa.ir.errors import IRError
-from icosa.ir.graph import CONST, INPUT, Node, Program, constant, make, placeholder, prove
-from icosa.ir.ops import magnitude
+from icosa.ir.graph import CONST, INPUT, Node, Program, constant, current_location, make, placeholder, prove
+from icosa.ir.ops import OPS, magnitude
 from icosa.ir.types import F32, LIMIT, Bounds
 
 TRUNCATION_LIMIT = 1 << 24  # a float that becomes an integer is kept within this
+_ARITHMETIC = ("add", "sub", "mul", "and", "shl", "shr")
 
 
 def input_range(program: Program, node: Node) -> Bounds:
@@ -24,13 +25,21 @@ def input_range(program: Program, node: Node) -> Bounds:
     return low, high
 
 
+class _Bound(Node):
+    """A constant that was cut to 30 bits, so no arithmetic may use it."""
+
+
 def integer_constant(node: Node) -> Node:
-    """A lone number beyond 30 bits is only ever a bound, such as the largest int64."""
-    return constant(node.array.clip(-LIMIT, LIMIT), node.name) if node.size == 1 else node
+    """A lone number beyond 30 bits may only be a bound, such as the largest int64."""
+    if node.size != 1 or magnitude(node.bounds) <= LIMIT:
+        return node
+    cut = constant(node.array.clip(-LIMIT, LIMIT))
+    return _Bound(CONST, (), {}, cut.type, node.name, cut.data, cut.proven)
 
 
-def integer_op(op: str, operands: Sequence[Node], attributes: Any) -> Node:
-    """The op on integers, if it provably fits 32 bits. A multiply becomes an exact product."""
+def _proved_op(op: str, operands: Sequence[Node], attributes: Any) -> Node:
+    if op in _ARITHMETIC and any(isinstance(x, _Bound) for x in operands):
+        raise IRError("it computes with a constant of over 30 bits")
     if op == "mul":
         a, b = sorted(operands, key=lambda operand: -magnitude(operand.bounds))
         bits = max(magnitude(b.bounds).bit_length(), 1)
@@ -40,13 +49,21 @@ def integer_op(op: str, operands: Sequence[Node], attributes: Any) -> Node:
     return make(op, *operands, **attributes)
 
 
+def integer_op(op: str, operands: Sequence[Node], attributes: Any) -> Node:
+    """The op on integers, if it provably fits 32 bits. A multiply becomes an exact product."""
+    try:
+        return _proved_op(op, operands, attributes)
+    except IRError as error:
+        raise IRError(f"{op} at {current_location()} cannot be served: {error}") from None
+
+
 def _ranged(program: Program, node: Node, integers: dict[Node, Node]) -> Node:
     """An integer node, or a placeholder for it, with the range that it will have when served."""
     if node.op == CONST and node.data is not None:
         return integer_constant(node)
     if node.inputs and node.op != "opaque" and all(x.dtype != F32 for x in node.inputs):
         if node.op not in ("take", "take_along"):
-            return integer_op(node.op, [integers[x] for x in node.inputs], node.attributes)
+            return _proved_op(node.op, [integers[x] for x in node.inputs], node.attributes)
         return placeholder("", node.type, integers[node.inputs[0]].bounds)
     if node.op == INPUT:
         return placeholder("", node.type, input_range(program, node))
@@ -55,14 +72,21 @@ def _ranged(program: Program, node: Node, integers: dict[Node, Node]) -> Node:
     )
 
 
+def _is_integer_form(program: Program) -> bool:
+    """Whether it has only integer primitives already, as an exported artifact has."""
+    return all(node.dtype != F32 and (not node.inputs or OPS[node.op].bounds) for node in program.nodes)
+
+
 def obstacles(program: Program) -> Iterator[tuple[Node, str]]:
+    """A program in integer form needs no lowering to obey the rule. Its ranges are proved only if it is compiled."""
     integers: dict[Node, Node] = {}
+    needs_lowering = not _is_integer_form(program)
     for node in program.nodes:
         if not node.size and node.op != "opaque":
             yield node, "it has no elements"
         elif node.op == "pow" and len({x for x in node.inputs if x.op != CONST or x.size > 1}) > 1:
             yield node, "it is a function of two tensors"
-        if node.dtype != F32:
+        if needs_lowering and node.dtype != F32:
             try:
                 integers[node] = _ranged(program, node, integers)
             except IRError as error:
