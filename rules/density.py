@@ -11,7 +11,10 @@ from icosa.ir.chains import chain_sources
 from icosa.ir.graph import CONST, Node, Program
 from icosa.ir.ops import MAPS
 from icosa.ir.types import Array
+from icosa.rules import table_sums
 from icosa.rules.findings import Finding
+
+_TABLES = "a table for each input is a product by another name"
 
 
 class Threshold(NamedTuple):
@@ -117,6 +120,10 @@ def _table_reads(read: Node, index: Array) -> list[tuple[Node, Array]]:
 
 def _sum(node: Node, threshold: Threshold, sources: Mapping[Node, Node]) -> Iterator[Finding]:
     length = node.inputs[0].shape[2] if node.op == "matmul" else node.inputs[0].size // node.size
+    if node.op == "reduce_sum" and length > 1 and (found := table_sums.reach(node)):
+        if threshold.is_dense(found.terms, *found.inputs):
+            yield Finding("dense-contraction", threshold.reach(*found.inputs, "inputs"), (node.location,), _TABLES)
+        return
     if length <= threshold.terms or not (factors := _summed_factors(node)):
         return
     (a, left), (b, right) = factors
@@ -134,8 +141,7 @@ def _sum(node: Node, threshold: Threshold, sources: Mapping[Node, Node]) -> Iter
             math.prod(n for n, c in zip(b.shape, coordinates, strict=True) if np.ptp(c)),
         )
         if threshold.is_dense(length, part, whole):
-            note = "a table for each input is a product by another name"
-            yield Finding("dense-contraction", threshold.reach(part, whole, "inputs"), (node.location,), note)
+            yield Finding("dense-contraction", threshold.reach(part, whole, "inputs"), (node.location,), _TABLES)
 
 
 def findings(program: Program, threshold: Threshold) -> Iterator[Finding]:
