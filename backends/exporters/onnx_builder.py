@@ -93,15 +93,17 @@ class Value:
 
 
 class Builder:
-    """Equal constants and equal nodes are emitted once. No name that it makes is among `reserved`."""
+    """Equal constants and equal nodes are emitted once. No name that it makes is an input's or an output's."""
 
-    def __init__(self, reserved: Iterable[str]) -> None:
+    def __init__(self, inputs: Sequence[str], outputs: Iterable[str]) -> None:
+        reserved = (*inputs, *outputs)
         self.prefix = "_" * (1 + max((len(name) - len(name.lstrip("_")) for name in reserved), default=0))
         self.nodes: list[onnx.NodeProto] = []
         self.tensors: list[TensorProto] = []
         self._known: dict[Hashable, Value] = {}
         self._uncast: dict[str, Value] = {}
         self._bytes = 0
+        self._batch = self.emit("Shape", [Value(self, inputs[0], INT32)], INT64, end=1) if inputs else self.literal([1])
 
     def _new(self, key: Hashable, kind: int) -> Value:
         self._known[key] = Value(self, f"{self.prefix}{len(self._known):x}", kind)
@@ -157,6 +159,11 @@ class Builder:
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
         parts = self.alike(*parts)
         return self.emit("Concat", parts, parts[0].kind, axis=axis).assume(all(x.natural for x in parts))
+
+    def spread(self, x: Value, shape: Sequence[int]) -> Value:
+        """Broadcast against `[batch, *shape]`."""
+        sizes = [self._batch, self.literal(np.array(shape, np.int64))] if shape else [self._batch]
+        return x.op("Expand", self.emit("Concat", sizes, INT64, axis=0))
 
     def graph(self, inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[onnx.ValueInfoProto]) -> onnx.GraphProto:
         """With only what the outputs need."""

@@ -4,12 +4,12 @@ Weights are stored packed. The nodes that unpack them read only constants, so a 
 Terms are laid out as `[batch, rows, fan_in, parts, outputs]`, where the parts are the values of one output block.
 """
 
-import math
 from functools import cache
+from typing import Any, cast
 
 import numpy as np
 
-from icosa.backends.exporters.onnx_builder import INT32, INT64, UINT32, Builder, Value
+from icosa.backends.exporters.onnx_builder import INT32, UINT32, Builder, Value
 from icosa.geometry import alphabet
 from icosa.geometry.alphabet import Blocks
 from icosa.ir import cayley, kernel
@@ -22,14 +22,15 @@ _INDICES = np.arange(alphabet.ZERO + 1)
 _BIAS = 1 << kernel.TABLE_LIMIT.bit_length()  # it makes an entry positive, and no term's shift rounds it
 
 
-def _stored_blocks(builder: Builder, codes: Array) -> Blocks:
+def _stored_blocks(builder: Builder, codes: Array) -> tuple[Value, ...]:
     """The fields of `codes`, from a 16-bit word for each block, and exponents packed ten to a word."""
     words = builder.literal(codes.astype(np.uint16)).to(UINT32)
     places = alphabet.EXPONENT_BITS * np.arange(_PER_WORD)
     exponents = np.pad(Blocks.of(codes).e.ravel(), (0, -codes.size % _PER_WORD)).reshape(-1, _PER_WORD)
     packed = builder.constant((exponents << places).sum(1, keepdims=True))
     e = (packed >> builder.constant(places) & alphabet.MAX_SHIFT).reshape(-1).op("Slice", [0], [codes.size])
-    return Blocks.of(words + (e.reshape(*codes.shape) << _WORD_BITS))  # type: ignore[arg-type]
+    unpacked: Any = words + (e.reshape(*codes.shape) << _WORD_BITS)
+    return cast(tuple[Value, ...], Blocks.of(unpacked))
 
 
 class _Map:
@@ -52,20 +53,13 @@ class _Map:
         """Of something known for every stored block, that of the blocks which the route meets."""
         return field if self.choices is None else field.take(self.choices)
 
-    def places(self, entries: Array, g: Value) -> Value:
-        """Where each part of each term lies in a row of tables `[entries, blocks]`, given `entries [parts, g]`."""
+    def read(self, tables: Value, entries: Array, g: Value) -> Value:
+        """What each term reads of `tables [batch, rows, entries, blocks]`. Part p of icosian g is `entries[p, g]`."""
         starts = self.builder.constant(entries * self.blocks).take(g.reshape(0, -1), 1).transpose(1, 0, 2)
-        return self.routed(starts) + self.columns
-
-    def read(self, tables: Value, places: Value, parts: int) -> Value:
-        """The terms' entries of `tables [batch, rows, entries, blocks]`."""
-        index = places.signed().reshape(-1, 1 if self.choices is None else self.rows, self.fan_in * parts * self.outputs)
-        each_row = self.builder.emit("Concat", [self._rows(tables), self.builder.literal([1])], INT64, axis=0)
-        read = tables.reshape(0, 0, -1).op("GatherElements", index.op("Expand", each_row), axis=2)
-        return read.reshape(0, 0, self.fan_in, parts, self.outputs)
-
-    def _rows(self, x: Value) -> Value:
-        return self.builder.emit("Shape", [x], INT64, end=2)
+        places = self.routed(starts) + self.columns
+        index = places.reshape(-1, 1 if self.choices is None else self.rows, self.fan_in * self.parts * self.outputs)
+        read = tables.reshape(0, 0, -1).op("GatherElements", self.builder.spread(index, (self.rows, 1)), axis=2)
+        return read.reshape(0, 0, self.fan_in, self.parts, self.outputs)
 
     def mantissa_masks(self) -> list[Value]:
         return list(map(self.routed, _bit_masks(self.m)))
@@ -118,8 +112,8 @@ def icosian_map(builder: Builder, node: Node, x: Value, route: Value) -> Value:
     shifts = kernel.decode(np.arange(alphabet.MAX_SHIFT + 1) << _WORD_BITS)[-1]
 
     tables = (_icosian_tables(x, map_.blocks) + _BIAS).assume(natural=True).to(UINT32)
-    first = map_.read(tables << 1 << 1, map_.places(entries, map_.g1), components)
-    second = map_.read(tables, map_.places(entries, map_.g2), components)
+    first = map_.read(tables << 1 << 1, entries, map_.g1)
+    second = map_.read(tables, entries, map_.g2)
     shift = builder.constant(shifts).take(map_.e)
     rounding = builder.constant((1 << shifts) - 1).take(map_.e) & -builder.constant(negative).take(map_.g1)
     biased = first + second + map_.routed(rounding.to(UINT32)) >> map_.routed(shift.to(UINT32))
@@ -138,8 +132,8 @@ def cayley_map(builder: Builder, node: Node, x: Value, route: Value) -> Value:
     first, second = (points.take(by_input.take(h)).reshape(0, 0, 0, -1).transpose(0, 1, 3, 2) for h in (h1, h2))
     tables = _times_mantissa((first << 1 << 1) + second, _bit_masks(n.reshape(0, 0, 1, -1)))
 
-    entries = np.arange(math.prod(shape := (len(_INDICES), parts))).reshape(shape).T
-    first, second = (map_.read(tables, map_.places(entries, g), parts) for g in (map_.g1, map_.g2))
+    entries = np.arange(len(_INDICES) * parts).reshape(-1, parts).T
+    first, second = (map_.read(tables, entries, g) for g in (map_.g1, map_.g2))
     terms = _times_mantissa((first << 1 << 1) + second, map_.mantissa_masks())
     shifts = map_.routed(map_.e) + f.take(map_.columns, 2)
     return map_.total(terms << cayley.headroom(map_.fan_in) >> shifts)

@@ -64,15 +64,15 @@ def _metadata(artifact: Artifact, outputs: Mapping[str, str]) -> dict[str, str]:
 
 
 def _graph(program: Program, outputs: Mapping[str, str]) -> onnx.GraphProto:
-    builder = Builder([*(x.name for x in program.inputs), *outputs.values()])
+    builder = Builder([x.name for x in program.inputs], outputs.values())
     inputs = {}
     for node in program.inputs:
         x = Value(builder, node.name, INT32, natural=node.bounds[0] >= 0)
         inputs[node] = x if _sample_shape(node) == node.shape else x.reshape(0, *node.shape)
     primitives = Primitives(builder, program, inputs)
     for name, node in program.outputs.items():
-        y = primitives.batched(node).signed().reshape(0, *_sample_shape(node))
-        builder.nodes.append(helper.make_node("Identity", [y.name], [outputs[name]]))
+        y, shape = primitives.batched(node).signed(), builder.literal([0, *_sample_shape(node)])
+        builder.nodes.append(helper.make_node("Reshape", [y.name, shape.name], [outputs[name]]))
     return builder.graph(
         [_declared(x.name, x) for x in program.inputs],
         [_declared(outputs[name], node) for name, node in program.outputs.items()],

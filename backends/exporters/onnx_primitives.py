@@ -9,7 +9,7 @@ from icosa.backends.exporters import onnx_maps
 from icosa.backends.exporters.onnx_builder import BOOL, INT32, INT64, UINT64, Builder, Value
 from icosa.ir.graph import Node, Program, fold
 from icosa.ir.ops import magnitude
-from icosa.ir.types import ICOSIAN, Shape
+from icosa.ir.types import Array
 
 _EXACT_SUM_BITS = 52  # ONNX Runtime's ReduceSum rounds larger sums
 _MAPS = {"icosian_map": onnx_maps.icosian_map, "cayley_map": onnx_maps.cayley_map}
@@ -24,7 +24,7 @@ _OPERATORS: dict[str, Callable[..., Value]] = {
 _SIGNED = {"abs": "Abs", "min": "Min", "max": "Max", "less": "Less", "equal": "Equal"}
 
 
-def _along_new_axis(values: Sequence[int], node: Node) -> np.ndarray:
+def _along_new_axis(values: Sequence[int], node: Node) -> Array:
     """`values` on an axis that broadcasting puts before the batch axis of `node`."""
     return np.array(values, np.int64).reshape(-1, *(1,) * (len(node.shape) + 1))
 
@@ -42,7 +42,7 @@ def _product(node: Node, a: Value, b: Value) -> Value:
 
     `-(b & 2^k)` is zero, or has every bit from k up, so it masks `a << k`. The sign bit of b counts negatively.
     """
-    builder, shift, (low, high) = a.builder, node.attributes["shift"], node.inputs[1].bounds
+    builder, shift, (low, high) = a.builder, int(node.attributes["shift"]), node.inputs[1].bounds
     width = max(high.bit_length(), (~low).bit_length() if low < 0 else 1)
     run = _EXACT_SUM_BITS - magnitude(node.inputs[0].bounds).bit_length()
 
@@ -66,8 +66,6 @@ class Primitives:
     def __init__(self, builder: Builder, program: Program, inputs: dict[Node, Value]) -> None:
         self.builder, self.values = builder, dict(inputs)
         self.constants: dict[Node, Node] = {}
-        first = next(iter(inputs.values()), None)
-        self.batch = builder.emit("Shape", [first], INT64, end=1) if first else builder.literal([1])
         for node in program.nodes[len(inputs) :]:
             if all(x in self.constants for x in node.inputs):
                 self.constants[node] = fold(node.on([self.constants[x] for x in node.inputs]))
@@ -77,13 +75,9 @@ class Primitives:
     def _value(self, node: Node) -> Value:
         return self.values.get(node) or self.builder.constant(self.constants[node].array)
 
-    def _spread(self, x: Value, shape: Shape) -> Value:
-        sizes = [self.batch, self.builder.literal(np.array(shape, np.int64))] if shape else [self.batch]
-        return x.op("Expand", self.builder.emit("Concat", sizes, INT64, axis=0))
-
     def batched(self, node: Node) -> Value:
         """With a batch axis, even if it is constant."""
-        return self.values.get(node) or self._spread(self._value(node), node.shape)
+        return self.values.get(node) or self.builder.spread(self._value(node), node.shape)
 
     def _aligned(self, node: Node, rank: int) -> Value:
         """In a form that broadcasts against values of `rank` axes and a batch."""
@@ -98,7 +92,6 @@ class Primitives:
             return self._elementwise(node, [self._aligned(x, len(node.shape)) for x in node.inputs])
         first, attributes = node.inputs[0], node.attributes
         if node.op in _MAPS:
-            assert node.inputs[1].dtype == ICOSIAN
             return _MAPS[node.op](self.builder, node, self.batched(first), self._value(node.inputs[2]))
         match node.op:
             case "reshape":
