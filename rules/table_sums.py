@@ -6,7 +6,6 @@ There a weight is the choice of an entry. The sum is followed back, by index, to
 import heapq
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,11 +17,8 @@ _TERM_OPS = 128  # how far behind a sum its table reads may lie
 _TABLE_OPS = 512  # and how far behind those its source
 _SHORT_SUM = 8  # the most terms that may build an entry
 _WIDENING = 4  # a table is at least this many times its input
-
-
-class Reach(NamedTuple):
-    terms: int
-    inputs: Share
+# A snapped block also touches inputs whose weights were zero, so only this share of a sum's reach is certain.
+CERTAIN = 2 / 3
 
 
 def _variables(node: Node) -> list[Node]:
@@ -45,8 +41,9 @@ def _operand_reads(node: Node, places: Array) -> Iterator[tuple[Node, Array]]:
         yield from ((x, places) for x in _variables(node) if x.size == node.size)
     elif node.rearranges:
         yield first, node.rearrange(positions(first)).ravel()[places]
-    elif node.op == "take" and first.op == CONST:  # a function of each index
-        yield node.inputs[1], places // math.prod(first.shape[node.attributes["axis"] + 1 :]) % node.inputs[1].size
+    elif node.op == "take" and first.data is not None and not node.attributes["axis"]:  # functions of each index
+        varies = np.ptp(first.array, axis=0).ravel() > 0
+        yield node.inputs[1], places[varies[places % len(varies)]] // len(varies)
     elif node.op == "reduce_sum" and first.size <= _SHORT_SUM * node.size:
         yield first, _terms(node)[places].ravel()
     elif node.op == "concat":
@@ -95,8 +92,8 @@ def _table_read(terms: Node) -> Node | None:
     return None
 
 
-def reach(total: Node) -> Reach | None:
-    """At least how many inputs a `reduce_sum` weights through tables, and out of how many, if it does so."""
+def reach(total: Node) -> Share | None:
+    """How many inputs a `reduce_sum` weights through tables, and out of how many, if it does so."""
     if total.dtype == F32 or not (read := _table_read(total.inputs[0])):
         return None
     table, rows = read.inputs[0], math.prod(read.shape[: read.attributes["axis"]])
@@ -109,9 +106,6 @@ def reach(total: Node) -> Reach | None:
     x, count = min(sources, key=lambda source: source[0].size, default=(table, 0))
     if not rows <= x.size <= table.size // _WIDENING:
         return None
-    whole, width = x.size // rows, math.ceil(count / terms.shape[1])
-    # Unless every table is read, those at both ends of a run of inputs may be partly unused.
-    part = whole if count > whole - width else count - 2 * width
     # The source is wider if x is a part of it. If x repeats it, as windows do, its channels cannot be told.
     covered = min(len(places) / max(y.size, x.size) for y, places, _ in _waists(x, np.arange(x.size)))
-    return Reach(count, Share(part, round(whole / covered)))
+    return Share(count, round(x.size / rows / covered))

@@ -200,7 +200,12 @@ def compiled(tmp_path, write, **options):
 R = np.random.default_rng(7)
 MODELS = {name: case[0] for name, case in ONNX_MAPS.items()} | {
     "dense and real": lambda g, x: g.MatMul(x, R.normal(size=(64, 10))),
-    "three quarters": lambda g, x: g.MatMul(x, R.normal(size=(64, 10)) * (np.arange(64) < 48)[:, None]),
+    "interleaved halves": lambda g, x: g.Einsum(
+        g.Gather(x, np.arange(64).reshape(-1, 2).T, axis=1),
+        R.normal(size=(2, 32, 8)),
+        equation="ngi,gio->ngo",
+    ),
+    "pruned to half": lambda g, x: g.MatMul(x, R.normal(size=(64, 16)) * (R.random((64, 16)).argsort(0) < 32)),
     "dense after a gain": lambda g, x: g.MatMul(
         g.Relu(g.Mul(x, R.normal(size=64))), expanded(R.normal(size=(1, 16, 4)))
     ),
@@ -217,7 +222,7 @@ MODELS = {name: case[0] for name, case in ONNX_MAPS.items()} | {
 
 
 @pytest.mark.parametrize("case", MODELS)
-def test_an_export_is_dense_exactly_where_its_model_is(tmp_path, rng, case):
+def test_an_export_is_dense_where_its_model_is(tmp_path, rng, case):
     model, artifact = compiled(tmp_path, MODELS[case])
     assert_exact(artifact, rng, NEITHER_OR_ALL)
     expected = [rule for rule in broken_rules(icosa.lint(model)) if rule != "dense-kernel"]
