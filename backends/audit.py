@@ -4,14 +4,11 @@ Each instruction set has an allow-list. The other patterns only say why an instr
 """
 
 import re
-import struct
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from llvmlite import binding
-
-from icosa.ir.errors import IcosaError
+from icosa.backends.objects import ARM, RISCV, X86, ObjectFile
 
 ALLOWED, COUNTED = "allowed", "counted"
 FLOAT, MULTIPLIER, UNKNOWN = "float-at-serving", "multiplier-at-serving", "unverified"
@@ -74,7 +71,6 @@ _SASS = _patterns(
 _PLAIN_MULTIPLY = re.compile(
     r"i?mulx?|v?pmul(u?dq|l[dq])|[su]?(mul|madd|ml[as])[lh]?2?|(mul|mad)\.(lo|hi|wide)\.[su](32|64)|U?IMAD.*"
 )
-_ELF_MACHINES = {62: "X86", 183: "ARM64", 243: "RISCV"}
 
 
 @dataclass
@@ -113,40 +109,19 @@ def _leaves_the_program(opcode: str, operands: str, address: int, size: int) -> 
     return not target or (int(target[1], 0) == unresolved and size >= 4)
 
 
-def _undefined_symbols(content: bytes) -> list[str]:
-    """Of an ELF object."""
-    sections = {x.name(): x.data() for x in binding.ObjectFileRef.from_data(content).sections()}
-    layout = struct.Struct("<I2xH16x" if content[4] == 2 else "<I10xH")  # a name and its section
-    symbols = layout.iter_unpack(sections.get(b".symtab", b""))
-    return [sections[b".strtab"][name:].partition(b"\0")[0].decode() for name, home in symbols if name and not home]
-
-
-def audit_object(content: bytes, machine: str | None = None) -> Audit:
-    """An ELF object names its own `machine`."""
-    import capstone
-
-    is_elf = content.startswith(b"\x7fELF")
-    machine = _ELF_MACHINES.get(int.from_bytes(content[18:20], "little")) if is_elf else machine
-    if not machine:
-        raise IcosaError("this object file is not for x86-64, AArch64 or RISC-V")
-    mode, patterns = {"X86": ("64", _X86), "ARM64": ("ARM", _ARM), "RISCV": ("RISCV32", _RISCV)}[machine]
-    disassembler = capstone.Cs(getattr(capstone, f"CS_ARCH_{machine}"), getattr(capstone, f"CS_MODE_{mode}"))
-    disassembler.skipdata = True  # bytes that do not decode appear as an unknown opcode
-    audit, previous, file = Audit("machine code"), "", binding.ObjectFileRef.from_data(content)
+def audit_object(file: ObjectFile) -> Audit:
+    audit, previous, patterns = Audit("machine code"), "", {X86: _X86, ARM: _ARM, RISCV: _RISCV}[file.architecture]
     writers: dict[str, str] = {}
-    for section in file.sections():
-        for address, size, opcode, operands in disassembler.disasm_lite(section.data(), 0) if section.is_text() else ():
-            direct = opcode == "jalr" and previous == "auipc"  # RISC-V's call of a symbol
-            # AArch64 makes some constants by flipping the top bit of another.
-            constant = opcode == "fneg" and writers.get(operands.split()[-1].partition(".")[0]) in ("movi", "mvni")
+    for address, size, opcode, operands in file.instructions():
+        if opcode == "jalr" and previous == "auipc":  # RISC-V's call of a symbol
+            audit.add(opcode, ALLOWED)
+        elif opcode == "fneg" and writers.get(operands.split()[-1].partition(".")[0]) in ("movi", "mvni"):
+            audit.add(opcode, COUNTED)  # AArch64 makes some constants by flipping the top bit of another
+        else:
             outside = _leaves_the_program(opcode, operands, address, size)
-            audit.add(
-                opcode, ALLOWED if direct else COUNTED if constant else FLOAT if outside else _verdict(patterns, opcode)
-            )
-            previous = writers[operands.partition(".")[0]] = opcode
-    audit.violations.update(
-        (FLOAT, f"a reference to {name}") for name in (_undefined_symbols(content) if is_elf else ())
-    )
+            audit.add(opcode, FLOAT if outside else _verdict(patterns, opcode))
+        previous = writers[operands.partition(".")[0]] = opcode
+    audit.violations.update((FLOAT, f"a reference to {name}") for name in file.undefined_symbols())
     return audit
 
 

@@ -21,10 +21,11 @@ from icosa.backends.emitter.schedule import Schedule
 from icosa.backends.emitter.step import Plan
 from icosa.backends.emitter.x86 import Avx2Kernel, Avx512Kernel, X86Machine
 from icosa.backends.engine import Records
+from icosa.backends.objects import ARM, RISCV, X86
 from icosa.ir.errors import IcosaError
 from icosa.ir.graph import Node, Program
 
-X86, ARM, RISCV, PTX = "x86_64", "aarch64", "riscv32", "nvptx64"
+PTX = "nvptx64"
 _V3 = ("avx", "avx2", "bmi", "bmi2", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 _GPUS = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")
@@ -77,7 +78,7 @@ def host_targets() -> list[Target]:
     return [target for target in native if all(binding.get_host_cpu_features().get(need) for need in target.needs)]
 
 
-def target_machine(target: Target) -> binding.TargetMachine:
+def target_machine(target: Target, elf: bool = False) -> binding.TargetMachine:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     if target.architecture == PTX:
@@ -85,14 +86,14 @@ def target_machine(target: Target) -> binding.TargetMachine:
         return binding.Target.from_triple("nvptx64-nvidia-cuda").create_target_machine(target.cpu, "+ptx70", opt=0)
     if target.architecture == RISCV:  # for bare metal, where code is not relocated
         return binding.Target.from_triple("riscv32-unknown-elf").create_target_machine(target.cpu, codemodel="small")
-    native = target.architecture == _host_architecture()
+    native = target.architecture == _host_architecture() and not elf
     triple = binding.get_process_triple() if native else f"{target.architecture}-unknown-linux-gnu"
     return binding.Target.from_triple(triple).create_target_machine(target.cpu, opt=2, reloc="pic", codemodel="small")
 
 
-def generate(text: str, target: Target) -> bytes:
+def generate(text: str, target: Target, elf: bool = False) -> bytes:
     """Machine code for LLVM IR. Only passes that cannot turn shifts and adds into a multiply are run."""
-    machine = target_machine(target)
+    machine = target_machine(target, elf)
     attributes = '"min-legal-vector-width"="512" "prefer-vector-width"="512" "no-builtins" "no-jump-tables"="true"'
     module = binding.parse_assembly(re.sub(r"(?m)^(define .* nounwind)$", rf"\1 {attributes}", text))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)

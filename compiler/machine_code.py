@@ -6,10 +6,10 @@ from icosa.backends import cache, nvidia, targets
 from icosa.backends.audit import Audit, audit_object, audit_ptx, audit_sass
 from icosa.backends.binary import Binary
 from icosa.backends.engine import Engine
-from icosa.backends.targets import PTX, X86, Target
+from icosa.backends.objects import ObjectFile
+from icosa.backends.targets import PTX, Target
 from icosa.ir.artifact import Artifact
 from icosa.ir.errors import IcosaError
-from icosa.ir.files import PathLike
 from icosa.reports import AuditReport, RuleError
 
 BACKENDS = ("cpu", "cuda", "reference")
@@ -28,15 +28,8 @@ def audit_code(code: bytes, target: Target) -> tuple[bytes, AuditReport]:
         cubin = nvidia.assemble(code, target.name)
         code, audits = cubin, [audit_ptx(code.decode()), audit_sass(nvidia.disassemble(cubin))]
     else:
-        audits = [audit_object(code, "X86" if target.architecture == X86 else "ARM64")]
+        audits = [audit_object(ObjectFile(code, target.architecture))]
     return code, AuditReport(target.name, [x.with_multiplier() if target.isa.multiplies else x for x in audits])
-
-
-def audit(artifact: PathLike, target: str | None = None) -> AuditReport:
-    """Builds the artifact afresh for `target` (by default this CPU), and checks every instruction."""
-    chosen, loaded = targets.find_target(target) if target else targets.host_targets()[0], Artifact.load(artifact)
-    chosen = allowed_target(loaded, chosen)
-    return audit_code(targets.build(loaded.program, chosen).code, chosen)[1]
 
 
 def audited_binary(artifact: Artifact, target: Target, threads: int = 1) -> Binary:

@@ -3,7 +3,10 @@
 import mmap
 import os
 import secrets
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from icosa.ir.errors import IcosaError
 
@@ -46,20 +49,33 @@ def read_text(path: PathLike) -> str:
         raise IcosaError(f"{path} is not UTF-8 text (byte {error.start})") from None
 
 
-def write_atomically(path: PathLike, content: bytes) -> None:
-    """The file holds all of `content` afterwards, or is as it was."""
-    target = Path(path).resolve()
-    temporary = target.parent / f".icosa-{secrets.token_hex(8)}.tmp"
-    if target.exists() and not target.is_file():
-        raise IcosaError(f"cannot write {path}: it is not a regular file")
+def refuse_overwriting(output: PathLike, *read: PathLike) -> None:
+    if Path(output).exists() and any(Path(path).exists() and Path(output).samefile(path) for path in read):
+        raise IcosaError(f"{output} is read by this command: it will not be overwritten")
+
+
+def write_together(contents: Mapping[Any, bytes]) -> None:
+    """No file is replaced until all have been written in full."""
+    temporaries: dict[PathLike, Path] = {}
     try:
-        try:
-            with temporary.open("xb") as file:
+        for path, content in contents.items():
+            if Path(path).exists() and not Path(path).is_file():
+                raise IcosaError(f"cannot write {path}: it is not a regular file")
+            temporaries[path] = Path(path).resolve().parent / f".icosa-{secrets.token_hex(8)}.tmp"
+            with temporaries[path].open("xb") as file:
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-            temporary.replace(target)
-        finally:
-            temporary.unlink(missing_ok=True)
+        for path, temporary in temporaries.items():
+            temporary.replace(Path(path).resolve())
     except OSError as error:
         raise IcosaError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        for temporary in temporaries.values():
+            with suppress(OSError):
+                temporary.unlink()
+
+
+def write_atomically(path: PathLike, content: bytes) -> None:
+    """The file holds all of `content` afterwards, or is as it was."""
+    write_together({path: content})

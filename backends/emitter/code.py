@@ -148,8 +148,8 @@ class Value:
         return sum((term.hidden() for term in terms[1:]), terms[0]) if terms else self & 0
 
     def hidden(self) -> Value:
-        """The same value, from an empty asm. Loop passes would see a product in a sum of shifts, and multiply."""
-        if self.lanes > 1 or not self.code.isa.optimised:
+        """The same value, from an empty asm. Loop passes see a product in shifts and strides, and multiply."""
+        if self.lanes > 1 or self.bits > self.code.isa.address_bits or not self.code.isa.optimised:
             return self
         signature = ir.FunctionType(self.raw.type, [self.raw.type])
         asm = ir.InlineAsm(signature, "", "=r,0")
@@ -249,7 +249,9 @@ class Variable:
     def advance(self, step: Operand) -> Value:
         """Its value, before adding `step` to it."""
         before = self.value
-        self.value = (before + step).resized(before.bits)
+        after = (before + step).resized(before.bits)
+        amount = getattr(step.raw, "constant", None) if isinstance(step, Value) else step
+        self.value = after if isinstance(amount, int) and amount.bit_count() == 1 else after.hidden()
         return before
 
 

@@ -102,6 +102,9 @@ def _div(call: Call) -> Node:
 
 @converts("Mod")
 def _mod(call: Call) -> Node:
+    size = call[1].proven[0] if call[1].data is not None and call[1].size == 1 and call[1].proven else 0
+    if size > 0 and size.bit_count() == 1 and not call.get("fmod"):
+        return call[0] & call[1] - 1
     rest = _long_division(call)[1]
     if call.get("fmod") or (rest.proven and rest.bounds[0] >= 0):
         return rest

@@ -81,9 +81,16 @@ class Scaled:
         return any(shape[axis] > 1 for axis in axes)
 
     def moved(self, move: Callable[[Node], Node]) -> Scaled:
-        """Applies an op that only moves elements."""
-        e = self.e if self.e.size == 1 else move(build.broadcast(self.e, self.m.shape))
-        return Scaled(move(self.m), e, self.slack)
+        """Applies an op that only moves elements. Rows that become one row come to share its exponent."""
+        m, by_rows = move(self.m), self.e.size > 1 and self.e.shape == ports.exponent_shape(self.m.shape)
+        if (
+            by_rows
+            and m.size == self.m.size
+            and math.prod(ports.exponent_shape(m.shape)) == 1
+            and self.slack <= _SUM_SLACK
+        ):
+            return self.aligned(range(len(self.m.shape))).moved(move)
+        return Scaled(m, self.e if self.e.size == 1 else move(build.broadcast(self.e, self.m.shape)), self.slack)
 
     def aligned(self, axes: Sequence[int]) -> Scaled:
         """The same values with one exponent along `axes`."""
