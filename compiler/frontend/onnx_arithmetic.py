@@ -88,7 +88,8 @@ def _long_division(call: Call) -> tuple[Node, Node]:
     for bit in reversed(range((magnitude(x.proven or (0, 2**31 - 1)) // size).bit_length())):
         below = rest < size << bit
         quotient += build.select(below, 0, 1 << bit)
-        rest = build.select(below, rest, build.maximum(rest - (size << bit), 0))
+        first = min(size << bit, LIMIT)  # no served constant may be wider
+        rest = build.select(below, rest, build.maximum(rest - first - ((size << bit) - first), 0))
     rest = build.minimum(rest, size - 1)
     if x.proven and x.bounds[0] >= 0:
         return quotient, rest
