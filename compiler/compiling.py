@@ -14,7 +14,7 @@ from icosa.frontend.source import open_source
 from icosa.geometry import alphabet
 from icosa.geometry.snap import Snap, SnappedMap
 from icosa.ir import files, usage
-from icosa.ir.artifact import Artifact, is_artifact
+from icosa.ir.artifact import TOKENIZER, Artifact, is_artifact
 from icosa.ir.errors import IcosaError
 from icosa.ir.graph import Node, Program
 from icosa.ir.ops import MAPS
@@ -32,7 +32,7 @@ from icosa.rules.findings import Finding
 from icosa.rules.policy import refuses, status
 from icosa.rules.policy_file import load_policy
 from icosa.session import Session, describe
-from icosa.text import TOKENIZER, Text
+from icosa.text import Text
 
 
 def _check_output(output: files.PathLike) -> None:

@@ -12,13 +12,13 @@ import numpy as np
 from icosa import arrays, generation
 from icosa.backends.engine import INVALID, Call, Mode
 from icosa.frames import Frame
-from icosa.ir.artifact import FORMAT, Artifact
+from icosa.ir.artifact import FORMAT, TOKENIZER, Artifact
 from icosa.ir.errors import IcosaError
 from icosa.ir.files import PathLike
 from icosa.ir.ports import SATURATED
 from icosa.ir.types import Array
 from icosa.machine_code import start_engine
-from icosa.text import TOKENIZER, Text
+from icosa.text import Text
 
 Prompt = str | Sequence[int]
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from icosa.ir.artifact import TOKENIZER
 from icosa.ir.errors import IcosaError, first_line
 from icosa.ir.types import Array
 
-TOKENIZER = "tokenizer.json"
 BYTES = 256
 
 

@@ -20,6 +20,7 @@ from icosa.ir.types import ICOSIAN, Array, Bounds, Type
 from icosa.ir.verify import verify_served
 
 FORMAT = 1
+TOKENIZER = "tokenizer.json"  # the extra tensor that holds that file
 _UNSIGNED = "0" * 64
 _CHECKSUM = re.compile(rb'"icosa":"\{\\"checksum\\": \\"([0-9a-f]{64})')
 

@@ -110,3 +110,9 @@ def assert_backends_agree(artifact, feeds):
         for name, integers in expected.items():
             assert integers.dtype == np.int32
             np.testing.assert_array_equal(found[name], integers, name)
+
+
+def served(path, model, *example, policy="integer", **options):
+    """Compiles with no data, and gives the artifact's path."""
+    icosa.compile(model, path, example or None, policy=policy, **options)
+    return path

@@ -9,7 +9,7 @@ from onnx import helper
 
 from icosa.backends.exporters.onnx_builder import INT32, Builder, Value, check_size
 from icosa.backends.exporters.onnx_primitives import Primitives
-from icosa.ir.artifact import Artifact
+from icosa.ir.artifact import TOKENIZER, Artifact
 from icosa.ir.graph import Node, Program
 from icosa.ir.ports import EXPONENT
 
@@ -58,7 +58,7 @@ def _metadata(artifact: Artifact, outputs: Mapping[str, str]) -> dict[str, str]:
         "manifest": artifact.manifest,
     }
     texts = {key: json.dumps(record) for key, record in records.items()} | {"program_sha256": artifact.program_hash}
-    if (tokenizer := artifact.extras.get("tokenizer.json")) is not None:
+    if (tokenizer := artifact.extras.get(TOKENIZER)) is not None:
         texts["tokenizer"] = tokenizer.tobytes().decode()
     return {f"icosa.{key}": text for key, text in texts.items()}
 
