@@ -13,11 +13,11 @@ from icosa.ir.artifact import Artifact
 from icosa.ir.errors import IcosaError, first_line
 from icosa.ir.graph import Node, Program
 from icosa.ir.types import Array
-from icosa.measure import comparators, gap
+from icosa.measure import choices, comparators, gap
 from icosa.measure.graft import graft
 from icosa.measure.layers import Probed
 from icosa.measure.rows import Data, DataLike, Rows
-from icosa.parity_report import ParityReport
+from icosa.parity_report import PARTS, ParityReport
 from icosa.pipeline import Pipeline
 from icosa.rules import sheet as sheets
 from icosa.rules.policy_file import load_policy
@@ -88,6 +88,10 @@ def _divergence(session: Session, rows: Rows, probed: Probed, trained: Callable[
     }
 
 
+def _pairs(trained: Any, snapped: Any, served: Any) -> dict[str, tuple[Any, Any]]:
+    return dict(zip(PARTS, [(trained, snapped), (snapped, served), (trained, served)], strict=True))
+
+
 def parity(
     artifact: files.PathLike, model: Any, example_inputs: Any = None, *, data: DataLike, factory: str | None = None
 ) -> ParityReport:
@@ -108,9 +112,13 @@ def parity(
     trained = comparators.run_source(pipeline, stored.program, rows)[0]
     snapped = _in_onnx_runtime(pipeline, pipeline.recognised, lambda weights: snaps[weights].values())(rows)
     served = session.advance(rows.inputs, rows.steps, rows.streams)
-    pairs = {"weight_rounding": (trained, snapped), "kernel": (snapped, served), "end_to_end": (trained, served)}
+    pairs = _pairs(trained, snapped, served)
     facts: dict[str, Any] = {name: gap.compare(session.interface, rows, *pair) for name, pair in pairs.items()}
     sample = probed.sample(rows)
-    facts["layers"] = probed.layers(probed.run(sample), with_probes(sample))
+    trained, served = with_probes(sample), probed.run(sample)
+    facts["layers"], facts["codebooks"] = probed.layers(served, trained), []
+    if choices.choices(pipeline.recognised):
+        snapped = _in_onnx_runtime(pipeline, probed.program, lambda weights: snaps[weights].values())(sample)
+        facts["codebooks"] = choices.agreements(pipeline.recognised, _pairs(trained, snapped, served))
     facts["divergence"] = _divergence(session, rows, probed, with_probes) if session.interface.language else None
     return ParityReport(facts, load_policy().judge(gap.findings(facts["end_to_end"], manifest["bar"])))

@@ -81,6 +81,9 @@ class ParityReport(Report):
         add("  rows lost, gained", "top1", lambda x: f"{x['lost']:,}, {x['gained']:,}")
         add("top-1 agreement", "top1_agreement", "{:.2%}".format)
         add("  near ties, changed", "near_ties", lambda x: f"{x['rows']:,}, {x['changed']:,}")
+        for name in self.measured["end_to_end"].get("agreement", ()):
+            shares = (part.get("agreement", {}).get(name) for part in parts)
+            rows.append([f"agreement of {name}", *("" if x is None else f"{x:.2%}" for x in shares)])
         add("score error, RMS", "relative_rms", "{:.2%}".format)
         add("rows", "rows", "{:,}".format)
         return rows
@@ -91,6 +94,13 @@ class ParityReport(Report):
         return [heads] + [
             [x["place"], *(f"{x[name]:.2%}" for name in shares), f"{x['saturations']:,}", f"{x['angle_degrees']:.2f}"]
             for x in self.measured["layers"]
+        ]
+
+    def _codebooks(self) -> list[list[str]]:
+        heads = ["codebook agreement", "codewords", "choices", *(name.replace("_", " ") for name in PARTS)]
+        return [heads] + [
+            [x["place"], f"{x['codewords']:,}", f"{x['choices']:,}", *(f"{x[name]:.2%}" for name in PARTS)]
+            for x in self.measured["codebooks"]
         ]
 
     def _divergence(self) -> Iterator[str]:
@@ -104,6 +114,7 @@ class ParityReport(Report):
     def summary(self) -> Iterator[str]:
         yield from table_lines(self._totals(), range(1, 4))
         yield from table_lines(self._layers(), range(1, 8))
+        yield from table_lines(self._codebooks(), range(1, 6))
         yield from self._divergence()
 
     def to_html(self) -> str:
@@ -129,5 +140,7 @@ class ParityReport(Report):
                 [x["place"] for x in layers], {name: [x[key] for x in layers] for name, key in series.items()}, ".2%"
             )
             body += [f"<h2>Relative RMS error at each map</h2>{plot}", _html_table(self._layers())]
+        if self.measured["codebooks"]:
+            body += ["<h2>Codebooks</h2>", _html_table(self._codebooks())]
         head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>Parity report</title>'
         return "\n".join(['<!doctype html><html lang="en">', head, f"<style>{_STYLE}</style>", *body, "</html>"])

@@ -12,6 +12,7 @@ from icosa.ir.types import Shape
 from icosa.ir.verify import SERVED, verify, verify_served
 from icosa.lowering.lower import Lowered, lower
 from icosa.lowering.obstacles import obstacles
+from icosa.passes.one_hot import lookups
 from icosa.passes.recognise import EXACT_TERMS, recognise
 from icosa.passes.simplify import simplify
 from icosa.rules import density, functions, serving
@@ -77,6 +78,9 @@ class Pipeline:
             yield from density.findings(
                 recognise(self.simplified, int(threshold.terms)) if narrow else self.recognised, threshold
             )
+            for node in lookups(self.simplified):
+                if node.inputs[0].shape[-1] > threshold.terms:
+                    yield Finding("dense-kernel", "a read by index is computed as a one-hot product", (node.location,))
             for node, reason in obstacles(self.recognised):
                 yield Finding("no-integer-form", f"{node.op} has no integer form: {reason}", (node.location,))
         read, stored = usage.byte_counts(self.judged)

@@ -18,10 +18,11 @@ from icosa.ir.verify import SERVED
 from icosa.lowering import obstacles, scaled, tables
 from icosa.lowering.maps import lower_map
 from icosa.lowering.scaled import Scaled
+from icosa.passes.searches import scoring_nodes
 from icosa.passes.simplify import simplify
 
 CLAMPED = ".clamped."
-TABLE_BITS = 15  # of the magnitude of an embedding's entries
+TABLE_BITS = 15  # of the magnitude of an embedding's entries, and of a codebook's
 _FUNCTIONS = frozenset({"sqrt", "exp", "log", "tanh", "sigmoid", "softplus", "erf", "sin", "cos", "atan", "asinh"})
 
 
@@ -72,6 +73,7 @@ class _Lowering:
         self.saturated: dict[str, Node] = {}
         self.fitted: dict[Hashable, tables.Table | None] = {}
         self.feedback, self.sources = _feedback(program), chain_sources(program)
+        self.scoring = scoring_nodes(program)
 
     def run(self, count_each: bool) -> Lowered:
         for node in self.program.nodes:
@@ -208,7 +210,8 @@ class _Lowering:
         return Scaled.of_integers(build.take(rows.m, index, axis), build.take(rows.e, index, axis), 0)
 
     def float_op(self, node: Node, *x: Scaled) -> Scaled | Node:
-        bits = scaled.FEEDBACK_BITS if node in self.feedback else scaled.PRODUCT_BITS
+        usual = TABLE_BITS if node in self.scoring else scaled.PRODUCT_BITS
+        bits = scaled.FEEDBACK_BITS if node in self.feedback else usual
         match node.op:
             case "add" | "sub":
                 return scaled.add(x[0], x[1], node.op)

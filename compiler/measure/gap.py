@@ -62,6 +62,13 @@ def _choices(before: Array, after: Array) -> dict[str, Any]:
     return {"top1_agreement": round(1 - float(changed.mean()), 6), "near_ties": ties}
 
 
+def _agreement(interface: Interface, before: Mapping[str, Array], after: Mapping[str, Array]) -> dict[str, float]:
+    """The share of equal values in each output that is an integer, or a float that holds only signs."""
+    signs = {name for name, x in before.items() if np.isin(x, (-1, 0, 1)).all() and x.any()}
+    discrete = (name for name, port in interface.outputs.items() if name in signs or not port.is_float)
+    return {name: round(float((np.abs(before[name] - after[name]) < 0.5).mean()), 6) for name in discrete}
+
+
 def compare(
     interface: Interface, rows: Rows, before: Mapping[str, Array], after: Mapping[str, Array]
 ) -> dict[str, Any]:
@@ -75,6 +82,8 @@ def compare(
     result: dict[str, Any] = {"rows": steps * streams, "relative_rms": round(max(errors), 6)}
     if port.is_float and port.node.shape[-1:] > (1,):
         result |= _choices(before[name], after[name])
+    if agreement := _agreement(interface, before, after):
+        result["agreement"] = agreement
     if rows.labels is not None:
         (old, unit), (new, _) = (_row_scores(interface, outputs[name], rows.labels) for outputs in (before, after))
         for score in sorted(old):

@@ -8,6 +8,7 @@ import numpy as np
 from icosa.ir import build
 from icosa.ir.graph import Node, Program
 from icosa.ir.types import Array
+from icosa.measure.choices import choices
 from icosa.measure.rows import Rows
 
 
@@ -29,8 +30,11 @@ class Probe(NamedTuple):
 
 
 def probed(program: Program, input_rows: int | None = None) -> tuple[Program, list[Probe]]:
-    """With `input_rows`, only inputs and routes are given, and at most that many evenly spaced rows of them."""
-    outputs, probes = dict(program.outputs), []
+    """With `input_rows`, only inputs and routes are given, and at most that many evenly spaced rows of them.
+
+    Without, the choices of each codebook are outputs too.
+    """
+    outputs, probes = dict(program.outputs) | ({} if input_rows else choices(program)), []
     for number, node in enumerate(node for node in program.nodes if node.op == "quaternion_map"):
         route = f".route.{number}" if node.attributes["route"] == "dynamic" else ""
         probes.append(Probe(node, f".x.{number}", route, "" if input_rows else f".y.{number}"))

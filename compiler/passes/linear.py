@@ -5,7 +5,7 @@ One cheap pass decides where each linear region starts. A region's `Form` is wor
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -98,17 +98,22 @@ class Gathered:
 
 
 class LinearValues:
-    """`moved[node]` only moves, negates or masks its source. `weighted[node]` applies one stage of weights to it."""
+    """`moved[node]` only moves, negates or masks its source. `weighted[node]` applies one stage of weights to it.
 
-    def __init__(self, program: Program) -> None:
+    The `scoring` of a codebook's search never joins the stage that made its blocks, and `lookups` are no stage at all.
+    """
+
+    def __init__(self, program: Program, scoring: Container[Node], lookups: Container[Node]) -> None:
         self.program, self.gathered = program, Gathered()
         self.moved: dict[Node, Linear] = {}
         self.weighted: dict[Node, Linear] = {}
         for node in program.nodes:
-            if node.dtype == F32 and node.inputs and node.size and all(x.size for x in node.inputs):
+            if node.dtype == F32 and node.inputs and all(x.size for x in (node, *node.inputs)) and node not in lookups:
                 if found := self._move(node):
                     self.moved[node] = found
-                if found := self._carry(node, self.weighted.get) or self._extend(node) or self._start(node):
+                meets_codebook = node.op == "mul" and node in scoring and all(x not in scoring for x in node.inputs)
+                joined = None if meets_codebook else self._carry(node, self.weighted.get) or self._extend(node)
+                if found := joined or self._start(node):
                     self.weighted[node] = found
 
     def _input(self, node: Node) -> Linear:

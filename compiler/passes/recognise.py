@@ -3,7 +3,8 @@
     before:  %rows = take %x, @order     %y = matmul %rows, @w      (or any other spelling)
     after:   %y = quaternion_map %x, @w, @w.route {route = static, fan_in = 32/128, ...}
 
-A real stage with few terms, one channel or equal weights keeps its exact weights, as elementwise products.
+A real stage with few terms, one channel or equal weights keeps its exact weights, as elementwise products. So does
+a codebook, even one that has Hamilton blocks, as the icosians do.
 """
 
 import math
@@ -19,6 +20,8 @@ from icosa.ir.types import Array, Shape, Share
 from icosa.passes.blocks import BlockMatrix, hamilton_blocks, padded, real_blocks
 from icosa.passes.forms import classes
 from icosa.passes.linear import Gathered, LinearValues
+from icosa.passes.one_hot import lookups
+from icosa.passes.searches import scoring_nodes
 from icosa.passes.stage import Stage
 
 EXACT_TERMS = 8  # a real stage with no more terms than this is not snapped
@@ -125,10 +128,10 @@ def _only_averages(matrix: Any) -> bool:
     return bool(len(classes(np.stack([totals, np.diff(matrix.indptr)], 1))[0]) > matrix.shape[0] // 2)
 
 
-def _static(stage: Stage, matrix: Any, exact_terms: int) -> _Rewrite | None:
+def _static(stage: Stage, matrix: Any, exact_terms: int, scores: bool) -> _Rewrite | None:
     linear, starts, columns = stage.linear, matrix.indptr, matrix.indices
-    plain_sum = linear.only_signs and not linear.matmuls and np.diff(starts).max() <= exact_terms
-    blocks = hamilton_blocks(matrix) if linear.span >= 4 and not plain_sum else None
+    no_map = (scores or (linear.only_signs and not linear.matmuls)) and np.diff(starts).max() <= exact_terms
+    blocks = hamilton_blocks(matrix) if linear.span >= 4 and not no_map else None
     if blocks:  # a block counts whole, even where a component is zero
         starts, columns = 4 * blocks.starts, blocks.inputs[blocks.columns].ravel()
     terms = int(np.diff(starts).max())
@@ -216,7 +219,8 @@ def _dynamic(stage: Stage, matrix: Any, index: Node, gathered: Gathered) -> _Rew
 
 
 def recognise(program: Program, exact_terms: int = EXACT_TERMS) -> Program:
-    values = LinearValues(program)
+    scoring, reads = scoring_nodes(program), lookups(program)
+    values = LinearValues(program, scoring, reads)
     rewrites: dict[Node, _Rewrite] = {}
     needed = set(program.outputs.values())
     for node in reversed(program.nodes):
@@ -224,12 +228,14 @@ def recognise(program: Program, exact_terms: int = EXACT_TERMS) -> Program:
             linear, rewrite = values.weighted.get(node), None
             sums = node.op in _SUMS and all(x.data is None for x in node.inputs)
             sums &= not (linear and node.op == "concat" and len(linear.matmuls) == 1)  # that only reorders one product
-            if linear and (node.op == "matmul" or sums) and (linear.matmuls or linear.span > min(3, exact_terms)):
+            if node in reads:
+                rewrite = _Rewrite(reads[node].reads, reads[node].apply)
+            elif linear and (node.op == "matmul" or sums) and (linear.matmuls or linear.span > min(3, exact_terms)):
                 stage, matrix = Stage.of(linear)
-                index = linear.index
-                rewrite = (
-                    _dynamic(stage, matrix, index, values.gathered) if index else _static(stage, matrix, exact_terms)
-                )
+                if linear.index:
+                    rewrite = _dynamic(stage, matrix, linear.index, values.gathered)
+                else:
+                    rewrite = _static(stage, matrix, exact_terms, node in scoring)
             if rewrite:
                 rewrites[node] = rewrite
             needed.update(rewrite.reads if rewrite else node.inputs)
