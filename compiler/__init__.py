@@ -7,9 +7,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from icosa.codebooks import codebook as codebook
     from icosa.comparing import parity as parity
     from icosa.compiling import compile as compile
     from icosa.compiling import draft_sheet as draft_sheet
+    from icosa.geometry import compute_axis_codebook as compute_axis_codebook
+    from icosa.geometry import compute_axis_codebooks as compute_axis_codebooks
+    from icosa.geometry import encode_axes as encode_axes
+    from icosa.geometry import quantize_axes as quantize_axes
     from icosa.ir.errors import IcosaError as IcosaError
     from icosa.linting import lint as lint
     from icosa.linting import show_ir as show_ir
@@ -21,8 +26,10 @@ if TYPE_CHECKING:
     from icosa.training.audit import TrainingAudit as TrainingAudit
 
 _API = {
+    "codebooks": ("codebook",),
     "comparing": ("parity",),
     "compiling": ("compile", "draft_sheet"),
+    "geometry": ("compute_axis_codebook", "compute_axis_codebooks", "encode_axes", "quantize_axes"),
     "ir.errors": ("IcosaError",),
     "linting": ("lint", "show_ir"),
     "machine_code": ("audit",),

@@ -206,6 +206,30 @@ def audit(
     _show(icosa.audit(artifact, target), style)
 
 
+@app.command(epilog="Example: icosa codebook checkpoint --tensor 3.quaternion --svg axes.svg")
+def codebook(
+    rows: Annotated[Path, Argument(metavar="ROWS", help="An .npy file of rows [V, D], or a checkpoint.")],
+    tensor: Annotated[str | None, Option(help="The checkpoint's tensor. Its last axis is D.")] = None,
+    dim: Annotated[int | None, Option(help="Cut the last axis into rows of this many channels.")] = None,
+    sample_agg: Annotated[
+        str | None, Option(help="Joins the images of [images, patches, V, D]: mean, median, first or cat.")
+    ] = None,
+    patch_agg: Annotated[str | None, Option(help="Joins their patches, likewise.")] = None,
+    patch_idx: Annotated[int | None, Option(help="Read only this patch.")] = None,
+    threshold: Annotated[float, Option(help="The cosine below which two rows are opposite.")] = -0.9,
+    mutual: Annotated[bool, Option("--mutual", help="Pair only rows that nominate each other.")] = False,
+    seed: Annotated[int, Option(min=0, help="Of the random control.")] = 0,
+    compare: Annotated[Path | None, Option(help="An .npy file of another codebook's axes, to align with.")] = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="Write the axes to this .npy file.")] = None,
+    svg: Annotated[Path | None, Option(help="Draw the codebook in this file.")] = None,
+    style: Style = Format.TEXT,
+) -> None:
+    """Collapse rows to a projective codebook, and judge it beside chance and the icosians."""
+    options: dict[str, Any] = {"tensor": tensor, "dim": dim, "threshold": threshold, "mutual": mutual, "seed": seed}
+    options |= {"sample_agg": sample_agg, "patch_agg": patch_agg, "patch_idx": patch_idx}
+    _show(icosa.codebook(rows, compare=compare, output=output, svg=svg, **options), style)
+
+
 @sheet_app.command("init", epilog="Example: icosa sheet init model.onnx --data rows.npz -o sheet.toml")
 def sheet_init(
     model: Model, output: Output, data: Annotated[Path | None, _DATA] = None, factory: Factory = None
