@@ -43,7 +43,8 @@ _ARM = _patterns(
         c(inc|inv|neg) b(\.[a-z]{2})? bl [ct]bn?z ret nop adrp? dup prfu?m yield lda?x?r stl?x?r clrex
         ld[1-4]r? st[1-4] mvni tb[lx] cm(eq|g[et]|h[is]|l[et]|tst) b(sl|it|if) [su]sh(l|r|ll2?) [su]sra shl s[lr]i
         shrn2? xtn2? (zip|uzp|trn)[12] ext [su]mov [su](max|min)[pv]? abs add[pv] [su](add|sub)[lw]2? [su]addl[pv]
-        [su]r?h(add|sub) [su]r(shr|sra|shl) [su]adalp [su]abdl?2? (add|sub)hn2? rev64 cnt""",
+        [su]r?h(add|sub) [su]r(shr|sra|shl) [su]adalp [su]abdl?2? (add|sub)hn2? rev64 cnt
+        shll2? rshrn2? r(add|sub)hn2? [su]abal?2? [su]q(add|sub|xtu?n2?|shl) rbit cls""",
     counted="fmov",
     multiplier=r"[su]?(mul|madd|msub|mneg|div|ml[as]|dot).*",
     floating=r"f.* [su]cvtf",

@@ -7,10 +7,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from icosa.auditing import audit as audit
+    from icosa.benchmarking import bench as bench
     from icosa.codebooks import codebook as codebook
     from icosa.comparing import parity as parity
     from icosa.compiling import compile as compile
     from icosa.compiling import draft_sheet as draft_sheet
+    from icosa.exporting import export as export
     from icosa.geometry import compute_axis_codebook as compute_axis_codebook
     from icosa.geometry import compute_axis_codebooks as compute_axis_codebooks
     from icosa.geometry import encode_axes as encode_axes
@@ -18,7 +21,6 @@ if TYPE_CHECKING:
     from icosa.ir.errors import IcosaError as IcosaError
     from icosa.linting import lint as lint
     from icosa.linting import show_ir as show_ir
-    from icosa.machine_code import audit as audit
     from icosa.reports import RuleError as RuleError
     from icosa.session import Session as Session
     from icosa.session import inspect as inspect
@@ -26,13 +28,15 @@ if TYPE_CHECKING:
     from icosa.training.audit import TrainingAudit as TrainingAudit
 
 _API = {
+    "auditing": ("audit",),
+    "benchmarking": ("bench",),
     "codebooks": ("codebook",),
     "comparing": ("parity",),
     "compiling": ("compile", "draft_sheet"),
+    "exporting": ("export",),
     "geometry": ("compute_axis_codebook", "compute_axis_codebooks", "encode_axes", "quantize_axes"),
     "ir.errors": ("IcosaError",),
     "linting": ("lint", "show_ir"),
-    "machine_code": ("audit",),
     "reports": ("RuleError",),
     "session": ("Session", "inspect", "load"),
     "training.audit": ("TrainingAudit",),

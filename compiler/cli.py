@@ -57,7 +57,11 @@ SheetPath = Annotated[Path | None, Option(help="The sheet that registers this mo
 Strict = Annotated[bool, Option("--strict", help="Make warnings errors.")]
 Waivers = Annotated[list[str] | None, Option(metavar="RULE:REASON", help="Accept a finding, on the record.")]
 Style = Annotated[Format, Option("--format", case_sensitive=False)]
+Backend = Annotated[str, Option(help="cpu, cuda or reference.")]
+Threads = Annotated[int, Option(help="CPU threads. They share out a batch, or one stream's wide maps.")]
+CpuPath = Annotated[str | None, Option(help="A CPU path other than the fastest, such as x86-64-v3.")]
 _DATA = Option(help="Held-out rows: UTF-8 text, or an .npz keyed by input name with optional labels.")
+_TARGETS = "x86-64-v4, x86-64-v3, x86-64, aarch64, rv32i, or a GPU such as sm_90."
 _COLOURS = {"error[": "bold red", "warning[": "bold yellow", "waived[": "bold cyan"}
 
 
@@ -109,6 +113,7 @@ def compile_(
     activations: Annotated[str, Option(help="integer, or icosian to snap the maps' inputs too.")] = "integer",
     style: Style = Format.TEXT,
     factory: Factory = None,
+    backend: Backend = "cpu",
 ) -> None:
     """Check the rules, lower to integers, measure the export gap and write one artifact."""
     from rich.console import Console
@@ -117,7 +122,7 @@ def compile_(
 
     options: dict[str, Any] = {"data": data, "sheet": sheet, "policy": policy, "strict": strict, "snap": snap}
     options |= {"calibration": calibration, "fresh": fresh, "mantissa_bits": mantissa_bits, "activations": activations}
-    options["tokenizer"] = tokenizer
+    options |= {"tokenizer": tokenizer, "backend": backend}
     report: Report
     try:
         with Console(stderr=True).status("starting") as status:
@@ -158,18 +163,18 @@ def run(
     input_: Annotated[Path | None, Option("--input", help="An .npz keyed by input name.")] = None,
     output: Annotated[Path | None, Option("--output", "-o", help="The .npz to write, keyed by output name.")] = None,
     raw: Annotated[bool, Option("--raw", help="Write the served integers and their exponents.")] = False,
-    backend: Annotated[str, Option(help="cpu, cuda or reference.")] = "cpu",
-    threads: Annotated[int, Option(help="CPU threads, which share out the rows of a batch.")] = 1,
-    target: Annotated[str | None, Option(help="A CPU path other than the fastest, such as x86-64-v3.")] = None,
+    backend: Backend = "cpu",
+    threads: Threads = 1,
+    target: CpuPath = None,
 ) -> None:
     """Generate text from an artifact, or run it on arrays."""
     from icosa import arrays
+    from icosa.ir import files
 
     if prompt is not None and not (input_ or output or raw):
         _generate(icosa.load(artifact, backend, threads, target), prompt, tokens, seed)
     elif prompt is None and input_ and output:
-        if output.exists() and any(path.exists() and output.samefile(path) for path in (artifact, input_)):
-            raise IcosaError(f"{output} is read by this command: it will not be overwritten")
+        files.refuse_overwriting(output, artifact, input_)
         arrays.write_npz(output, icosa.load(artifact, backend, threads, target).run(arrays.read_npz(input_), raw))
     else:
         raise IcosaError("give either --prompt, or both --input and --output")
@@ -182,9 +187,10 @@ def parity(
     data: Annotated[Path, _DATA],
     style: Annotated[ParityFormat, Option("--format", case_sensitive=False)] = ParityFormat.TEXT,
     factory: Factory = None,
+    backend: Backend = "cpu",
 ) -> None:
     """Split the export gap into weight rounding and the integer kernel, and by layer."""
-    _show(icosa.parity(artifact, model, data=data, factory=factory), style)
+    _show(icosa.parity(artifact, model, data=data, factory=factory, backend=backend), style)
 
 
 @app.command(epilog="Example: icosa inspect model.icosa --format json")
@@ -198,12 +204,43 @@ def inspect(artifact: ArtifactPath, style: Style = Format.TEXT) -> None:
 
 @app.command(epilog="Example: icosa audit model.icosa --target sm_90")
 def audit(
-    artifact: ArtifactPath,
-    target: Annotated[str | None, Option(help="x86-64-v4, x86-64-v3, x86-64, aarch64, sm_80 or sm_90.")] = None,
+    artifact: Annotated[Path, Argument(metavar="ARTIFACT|EXPORT", help="An artifact, or a file exported from one.")],
+    target: Annotated[str | None, Option(help=_TARGETS)] = None,
     style: Style = Format.TEXT,
 ) -> None:
     """Prove from the machine code that there is no float, multiply or divide."""
     _show(icosa.audit(artifact, target), style)
+
+
+@app.command(epilog="Example: icosa export model.icosa --to object --target rv32i -o model.o")
+def export(
+    artifact: ArtifactPath,
+    to: Annotated[str, Option(help="onnx, object (with a C header beside it), ptx or cubin.")],
+    output: Output,
+    target: Annotated[str | None, Option(help=_TARGETS)] = None,
+    name: Annotated[
+        str | None, Option(help="What an object's C names start with. By default, the output's stem.")
+    ] = None,
+    style: Style = Format.TEXT,
+) -> None:
+    """Write the integer program in a form that runs without Python."""
+    _show(icosa.export(artifact, output, to=to, target=target, name=name), style)
+
+
+@app.command(epilog="Example: icosa bench model.icosa --streams 64 --threads 2")
+def bench(
+    artifact: ArtifactPath,
+    backend: Backend = "cpu",
+    threads: Threads = 1,
+    target: CpuPath = None,
+    streams: Annotated[int, Option(help="Independent streams, served together.")] = 1,
+    seconds: Annotated[float, Option(help="About how long to measure for.")] = 2,
+    style: Style = Format.TEXT,
+) -> None:
+    """Time an artifact: tokens a second, latency percentiles, and bytes read for each token."""
+    _show(
+        icosa.bench(artifact, backend=backend, threads=threads, target=target, streams=streams, seconds=seconds), style
+    )
 
 
 @app.command(epilog="Example: icosa codebook checkpoint --tensor 3.quaternion --svg axes.svg")

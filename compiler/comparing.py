@@ -9,7 +9,7 @@ import onnx
 from icosa.frontend.source import open_source
 from icosa.geometry.snap import SnappedMap
 from icosa.ir import files
-from icosa.ir.artifact import Artifact
+from icosa.ir.artifact import TOKENIZER, Artifact
 from icosa.ir.errors import IcosaError, first_line
 from icosa.ir.graph import Node, Program
 from icosa.ir.types import Array
@@ -22,7 +22,7 @@ from icosa.pipeline import Pipeline
 from icosa.rules import sheet as sheets
 from icosa.rules.policy_file import load_policy
 from icosa.session import Session
-from icosa.text import TOKENIZER, Text
+from icosa.text import Text
 
 PROMPT_TOKENS, FREE_TOKENS = 16, 256
 
@@ -93,7 +93,13 @@ def _pairs(trained: Any, snapped: Any, served: Any) -> dict[str, tuple[Any, Any]
 
 
 def parity(
-    artifact: files.PathLike, model: Any, example_inputs: Any = None, *, data: DataLike, factory: str | None = None
+    artifact: files.PathLike,
+    model: Any,
+    example_inputs: Any = None,
+    *,
+    data: DataLike,
+    factory: str | None = None,
+    backend: str = "cpu",
 ) -> ParityReport:
     """Splits the export gap by cause and by layer. Rows that calibrated the artifact are left out."""
     stored = Artifact.load(artifact)
@@ -101,12 +107,15 @@ def parity(
     pipeline, manifest = Pipeline(open_source(model, example_inputs, factory), held_out.shapes), stored.manifest
     if sheets.weights_hash(pipeline.recognised) != manifest["source_sha256"]:
         raise IcosaError(f"{artifact} was compiled from other weights than those of {pipeline.source.name}")
-    session, snaps = Session(stored), _stored_snaps(stored, pipeline.map_weights)
+    session, snaps = Session(stored, backend), _stored_snaps(stored, pipeline.map_weights)
     if manifest["calibration"] and manifest["calibration"]["sha256"] == held_out.sha256():
         if not manifest["calibration"]["split"]:
             raise IcosaError("these rows calibrated the artifact: give held-out ones")
         held_out = held_out.split(session.interface)[1]
-    rows, probed = held_out.rows(session.interface), Probed(pipeline.recognised, snaps, manifest["maps"]["activations"])
+    rows, probed = (
+        held_out.rows(session.interface),
+        Probed(pipeline.recognised, snaps, manifest["maps"]["activations"], backend),
+    )
 
     with_probes = _in_onnx_runtime(pipeline, probed.program, lambda weights: weights.array)
     trained = comparators.run_source(pipeline, stored.program, rows)[0]

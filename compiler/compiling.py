@@ -21,6 +21,7 @@ from icosa.ir.ops import MAPS
 from icosa.ir.ports import Interface, Port
 from icosa.linting import MODEL_RULES, listed
 from icosa.lowering.maps import ACTIVATIONS
+from icosa.machine_code import check_backend
 from icosa.measure import comparators, gap
 from icosa.measure.layers import Probed
 from icosa.measure.rows import Data, DataLike
@@ -131,6 +132,7 @@ def compile(
     mantissa_bits: int = 2,
     activations: str = "integer",
     factory: str | None = None,
+    backend: str = "cpu",
     progress: Callable[[str], object] = lambda _: None,
 ) -> CompileReport:
     """Writes the artifact, or raises `RuleError` with every finding and leaves `output` as it was.
@@ -140,6 +142,7 @@ def compile(
     """
     rules, method = load_policy(policy, strict, listed(waive)), _chosen_snap(snap, mantissa_bits, activations)
     _check_output(output)
+    check_backend(backend)
     registered = sheets.Sheet.load(sheet) if sheet else None
     text = _tokenizer(model, tokenizer)
     roles = {"evaluation": data, "calibration": calibration, "fresh": fresh}
@@ -178,7 +181,7 @@ def compile(
 
     progress("building the machine code, and measuring the export gap")
     multiplier = {"multiplier": "multiplier-at-serving" not in rules.severities}
-    session = Session(Artifact(lowered.program, multiplier))  # it is audited as it is built
+    session = Session(Artifact(lowered.program, multiplier), backend)  # it is audited as it is built
     bar, gaps = registered.bar if registered else rules.bar, lowered.gaps
     measured = {
         name: part and _measure(pipeline, lowered.program, session, part)
@@ -186,7 +189,7 @@ def compile(
     }
     findings += [finding for part in measured.values() if part for finding in gap.findings(part, bar)]
     if held_out and gaps:
-        probed = Probed(pipeline.recognised, snaps, activations)
+        probed = Probed(pipeline.recognised, snaps, activations, backend)
         gaps = probed.costed_gaps(probed.run(probed.sample(held_out.rows(interface))))
 
     judged = rules.judge(findings, RULES)

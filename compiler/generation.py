@@ -33,7 +33,7 @@ def chunks(
     while count := min(chunk, int(steps.max()) - done):
         rows = records.inputs.zeros(count + 1, len(prompts))
         rows[0, :, 0], rows[1:] = latest, UNDECIDED
-        for stream in np.flatnonzero(sizes > done + 1):
+        for stream in np.flatnonzero(sizes > done + 1).tolist():
             given = prompts[stream][done + 1 : done + count + 1]
             rows[1 : len(given) + 1, stream, 0] = given
         lengths, start = np.maximum(np.minimum(steps - done, count), 0).astype(np.int32), time.perf_counter()

@@ -1,6 +1,7 @@
 """Builds an artifact's machine code, audits it, and starts an engine on it. No code runs before it passes."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from icosa.backends import cache, nvidia, targets
 from icosa.backends.audit import Audit, audit_object, audit_ptx, audit_sass
@@ -11,6 +12,9 @@ from icosa.backends.targets import PTX, Target
 from icosa.ir.artifact import Artifact
 from icosa.ir.errors import IcosaError
 from icosa.reports import AuditReport, RuleError
+
+if TYPE_CHECKING:
+    from icosa.runtime_cuda.driver import Device
 
 BACKENDS = ("cpu", "cuda", "reference")
 MAX_THREADS = 1024
@@ -45,6 +49,23 @@ def audited_binary(artifact: Artifact, target: Target, threads: int = 1) -> Bina
     return cache.cached(f"{artifact.program_hash} {target.name} {target.isa} {threads}", make)
 
 
+def _device() -> "Device":
+    from icosa.runtime_cuda.driver import Device
+
+    device = Device()
+    if device.release < (needed := nvidia.release()):
+        raise IcosaError(f"the NVIDIA driver serves CUDA {device.release}, and ptxas needs {needed}: upgrade it")
+    return device
+
+
+def check_backend(backend: str) -> None:
+    """For a caller that has long work to do before it starts an engine."""
+    if backend not in BACKENDS:
+        raise IcosaError(f"there is no backend {backend!r}: choose from {', '.join(BACKENDS)}")
+    if backend == "cuda":
+        _device()
+
+
 def start_engine(artifact: Artifact, backend: str, threads: int = 1, target: str | None = None) -> Engine:
     if not 1 <= threads <= MAX_THREADS:
         raise IcosaError(f"threads must be from 1 to {MAX_THREADS}, not {threads}")
@@ -60,18 +81,12 @@ def start_engine(artifact: Artifact, backend: str, threads: int = 1, target: str
         threads = usable_threads(threads)
         return Cpu(artifact.program, chosen, audited_binary(artifact, chosen, threads), threads)
     if backend == "cuda":
-        from icosa.runtime_cuda.driver import Device
         from icosa.runtime_cuda.engine import Cuda
 
-        device = Device()
-        if device.release < nvidia.release():
-            raise IcosaError(
-                f"the NVIDIA driver serves CUDA {device.release}, and ptxas needs {nvidia.release()}: upgrade it"
-            )
+        device = _device()
         chosen = replace(targets.TARGETS["sm_80"], name=device.architecture)
         return Cuda(artifact.program, audited_binary(artifact, chosen), device)
-    if backend == "reference":
-        from icosa.backends.reference import Reference
+    from icosa.backends.reference import Reference
 
-        return Reference(artifact.program)
-    raise IcosaError(f"there is no backend {backend!r}: choose from {', '.join(BACKENDS)}")
+    check_backend(backend)
+    return Reference(artifact.program)

@@ -71,6 +71,8 @@ def _gap_lines(gap: Mapping[str, Any]) -> Iterator[str]:
     if top1 := gap.get("top1"):
         change = f"{100 * top1['gap']:+.2f} +- {100 * top1['standard_error']:.2f}"
         yield f"{change} points of top-1 accuracy ({top1['before']:.2%} -> {top1['after']:.2%})"
+    for name, share in gap.get("agreement", {}).items():
+        yield f"{share:.2%} of {name} is the float model's"
     agreement = f", top-1 agreement {gap['top1_agreement']:.2%}" if "top1_agreement" in gap else ""
     yield f"relative RMS error {gap['relative_rms']:.4f}{agreement}, on {counted(gap['rows'], 'row')}"
 

@@ -103,8 +103,8 @@ RULES = {
         Rule(
             "dense-kernel",
             "D25",
-            "The map is routed, and is served so, but the float source computes it as a full product with zeros "
-            "or a mask. The rule against dense products binds training too.",
+            "The map is routed, and is served so, but the float source computes it as a full product with zeros, "
+            "a mask or a one-hot row. The rule against dense products binds training too.",
             "gather the routed inputs first, as icosa.nn.RoutedLinear and icosa.nn.TopKLinear do",
             "python",
             "x @ (w * (torch.arange(32) % 2)[:, None])",

@@ -35,7 +35,7 @@ void _start(void) { sys(93, work(), 0, 0); }
 
 
 def need(target):
-    tools = ["clang", "ld.lld", *EMULATORS.get(target, "").split()[:1]]
+    tools = ["clang", "ld.lld", "size", *EMULATORS.get(target, "").split()[:1]]
     if missing := [tool for tool in tools if not shutil.which(tool)]:
         pytest.skip(f"it needs {' and '.join(missing)}, from Debian's clang, lld and qemu-user")
     if target not in EMULATORS and target not in [x.name for x in host_targets()]:

@@ -55,6 +55,12 @@ def test_the_whole_path_on_arrays(run):
     assert run("parity r.icosa relu.onnx --data x.npz --format html")[1].startswith("<!doctype html>")
     assert json.loads(run("inspect r.icosa --format json")[1])["status"] == "candidate"
     assert "no float, multiply, divide" in run("audit r.icosa")[1]
+    assert "RAM: " in run("export r.icosa --to object --target RV32I -o r.o")[1]
+    assert "riscv32 machine code" in run("audit r.o")[1]
+    assert "steps/s" in run("bench r.icosa --seconds 0 --streams 3")[1]
+    timed = json.loads(run("bench model.icosa --seconds 0.05 --format json")[1])
+    assert timed["bytes_read"] == icosa.inspect("model.icosa")["weights"]["bytes_read"]
+    assert timed["per_second"] > 0 < timed["latency_us"]["p50"] <= timed["latency_us"]["p99"]
     assert "= max %x, 0.0" in run("ir relu.onnx")[1]
     assert "normalised exponential" in run("explain D23")[1]
 
@@ -119,6 +125,9 @@ def test_a_factory_builds_the_model_for_its_weights(run, tmp_path):
         ("run model.icosa", "either --prompt"),
         ("run model.icosa --prompt=", "at least one token"),
         ("run model.icosa --input x.npz --output x.npz", "not be overwritten"),
+        ("bench model.icosa --streams 0", "streams must be"),
+        ("compile relu.onnx -o model.icosa --backend tpu", "choose from cpu"),
+        ("audit text.txt", "not an icosa artifact"),
         ("audit model.icosa --target z80", "choose from x86-64-v4"),
         pytest.param(
             "run model.icosa --prompt a --backend cuda",

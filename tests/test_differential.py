@@ -46,6 +46,7 @@ def test_random_lawful_models(tmp_path, gpu, seed):
     assert errors.pop(2) < 0.1  # a map reads 11 bits below its row's peak, so the spike leaves its neighbours about 3
     assert max(errors) < 0.012
     assert_backends_agree(tmp_path / "m.icosa", {"x": feeds["x"][:4]})
+    assert icosa.audit(tmp_path / "m.icosa", ["aarch64", "rv32i"][seed % 2]).ok
 
 
 def mutations(text, count):

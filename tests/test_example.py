@@ -9,6 +9,7 @@ import sysconfig
 from pathlib import Path
 
 import corpus
+import freestanding
 import pytest
 from support import assert_backends_agree
 
@@ -50,6 +51,20 @@ def test_the_example_is_the_same_on_every_backend(artifact, gpu):
     for target in host_targets():
         assert icosa.load(artifact, target=target.name).generate("def ", 300, seed=2) == expected
     assert_backends_agree(artifact, {"token": list(b"import os")})
+
+
+@pytest.mark.parametrize("target", freestanding.EMULATORS)
+def test_the_embedded_program_writes_the_references_text(artifact, tmp_path, target):
+    freestanding.need(target)
+    settings = [f"ARTIFACT={artifact}", f"TARGET={target}", f"OUT={tmp_path}", f"ICOSA={sys.executable} -m icosa"]
+    done = subprocess.run(["make", "-sC", ROOT / "examples" / "embedded", *settings], capture_output=True, check=True)
+    prompt = list(b"def parse(")
+    assert done.stdout == bytes(prompt + icosa.load(artifact, "reference").generate(prompt, 200, seed=1)) + b"\n"
+
+
+def test_the_onnx_export_passes_the_lint(artifact, tmp_path):
+    icosa.export(artifact, tmp_path / "m.onnx", to="onnx")
+    assert icosa.lint(tmp_path / "m.onnx").findings == []
 
 
 @pytest.mark.parametrize("options", [["--width", "32"], ["--control", "--width", "8"]])

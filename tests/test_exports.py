@@ -75,7 +75,8 @@ def test_an_object_gives_the_references_integers_within_the_memory_that_it_repor
         words = np.frombuffer(freestanding.run(tmp_path, target, STEPS, rows.tobytes()), np.int32)
         assert_references(path, feeds, records.outputs.unpack(words[:-1].reshape(len(rows), -1)))
         assert words[-1] <= 200 + report["ram"]["stack"] < 8192
-        assert 0.9 < sum(report["flash"].values()) / ((tmp_path / "m.o").stat().st_size - 3000) < 2
+        sizes = subprocess.run(["size", tmp_path / "m.o"], capture_output=True, text=True, check=True).stdout.split()
+        assert [sum(report["flash"].values()), 0, 0] == list(map(int, sizes[6:9]))
         assert icosa.audit(tmp_path / "m.o").ok
 
 
@@ -122,7 +123,10 @@ def test_ptx_runs_from_its_own_description(tmp_path, models):
     path, feeds = models[0]
     icosa.export(path, tmp_path / "m.ptx", to="ptx", target="sm_90")
     text, memory = (tmp_path / "m.ptx").read_text(), ptx.Space(1 << 36)
-    data = {name: np.array(list(map(int, words.split(","))), "<u8") for name, words in re.findall(r"(icosa_\w+)\[\d+\] = \{([^}]*)", text)}
+    data = {
+        name: np.array(list(map(int, words.split(","))), "<u8")
+        for name, words in re.findall(r"(icosa_\w+)\[\d+\] = \{([^}]*)", text)
+    }
     about = json.loads(data["icosa_description"].tobytes().rstrip(b"\0"))
     assert about["manifest"]["gaps"] == icosa.inspect(path)["gaps"]
 

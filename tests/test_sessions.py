@@ -134,7 +134,10 @@ def test_a_repeated_call_still_checks_its_input_and_keeps_state_and_results_whol
 @pytest.mark.parametrize("inputs", [8, 52, 400])
 def test_a_routed_top_k_breaks_ties_to_the_lowest_index(tmp_path, rng, gpu, inputs):
     path = served(tmp_path / "m.icosa", nn.TopKLinear(inputs, 8, 0.5))
-    x = rng.integers(-1, 2, (4, inputs)) * np.array([[0], [1], [1], [1]]) + rng.normal(size=inputs) * (np.arange(4) == 3)[:, None]
+    x = (
+        rng.integers(-1, 2, (4, inputs)) * np.array([[0], [1], [1], [1]])
+        + rng.normal(size=inputs) * (np.arange(4) == 3)[:, None]
+    )
     assert_backends_agree(path, {"x": x})
 
 

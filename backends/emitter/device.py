@@ -130,7 +130,7 @@ class _Phases:
             entry.give_floats(emitter, mode)
             machine.barrier()
             with machine.once():
-                for word, (before, step_size) in enumerate(zip(position, (1, *strides), strict=True)):
+                for word, (before, step_size) in enumerate(zip(position, (code.constant(1), *strides), strict=True)):
                     cursor.store(word, before + step_size)
 
 

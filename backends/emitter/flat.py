@@ -99,8 +99,8 @@ class Flattened:
             order = node.evaluate([start + positions(x)[None] for start, x in zip(starts, node.inputs, strict=False)])
             return self.add(CONCAT, node.size, *map(self.views.__getitem__, node.inputs)).moved((-1,), lambda _: order)
         if node.op == "top_k":
-            details = {"bounds": first.bounds, "ordered": order_matters(self.program, node)}
-            return self.add(TOP_K, node.size, self.whole(first), k=node.attributes["k"], **details)
+            k, ordered = node.attributes["k"], order_matters(self.program, node)
+            return self.add(TOP_K, node.size, self.whole(first), k=k, bounds=first.bounds, ordered=ordered)
         if node.op in MAPS:
             kernel = CayleyKernel(node) if node.op == "cayley_map" else self.kernel(node)
             operands = [first] if kernel.static else [first, node.inputs[2]]

@@ -33,7 +33,8 @@ def _read(slot: Memory) -> Value:
 
 
 def _write(slot: Memory, value: int) -> None:
-    slot.code.builder.store_atomic(slot.code.constant(value).raw, slot.raw, "release", 4)
+    builder = slot.code.builder  # its own store_atomic does not take an opaque pointer
+    builder._insert(ir.StoreAtomicInstr(builder.block, slot.code.constant(value).raw, slot.raw, "release", 4))
 
 
 def _claim(slot: Memory, job: Value, mark: int) -> Value:

@@ -57,7 +57,8 @@ _GENERATE = """
 /* Reads tokens[0] to tokens[given - 1], writes the `count` that follow, and gives 0. It is greedy unless `sampled`.
  * The last token is not yet read into the state, so to go on, call it again with that token given.
  * It gives -1 and changes nothing if no token is given, one is out of range, or a count is 2^28 or more.{scores} */
-int {name}_generate({name}_state *state, {name}_work *work, int32_t *tokens, size_t given, size_t count, size_t sampled);
+int {name}_generate({name}_state *state, {name}_work *work, int32_t *tokens,
+    size_t given, size_t count, size_t sampled);
 """
 
 

@@ -29,10 +29,10 @@ def _mean_angle(weights: Array, snapped: Array) -> float:
 class Probed:
     """The served program again, with every map's operands and every clamp's count as outputs."""
 
-    def __init__(self, program: Program, snaps: Mapping[Node, SnappedMap], activations: str) -> None:
+    def __init__(self, program: Program, snaps: Mapping[Node, SnappedMap], activations: str, backend: str) -> None:
         self.program, self.probes = probed(program)
         self.snaps, self.lowered = snaps, lower(self.program, snaps, activations, count_each=True)
-        self._session = Session(Artifact(self.lowered.program, {}))
+        self._session = Session(Artifact(self.lowered.program, {}), backend)
 
     def sample(self, rows: Rows) -> Rows:
         return affordable(rows, self.program, _ROWS, _VALUES)

@@ -84,6 +84,14 @@ def train(
         nn.harden(model)
 
 
+def save(model: torch.nn.Module, folder: Path) -> None:
+    """The n-gram tables are nearly all of the weights, and lose nothing that matters as float16."""
+    ngrams = model[0].ngrams
+    ngrams.data = ngrams.data.half()
+    nn.save(model, folder)
+    ngrams.data = ngrams.data.float()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("-o", "--output", type=Path, required=True, help="the checkpoint folder to write")
@@ -123,7 +131,7 @@ def main() -> None:
     if arguments.control:
         safetensors.torch.save_model(model, str(arguments.output / "model.safetensors"))
     else:
-        nn.save(model, arguments.output)
+        save(model, arguments.output)
     record = {name: getattr(arguments, name) for name in ("control", "depth", "steps", "seed", "bfloat16")}
     print(json.dumps(record | {"width": width, "held_out_bpb": round(bits_per_byte(model, held_out), 4)}))
 
