@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PACKAGES := geometry ir rules backends runtime_cuda nn
 EXAMPLE := examples/bytelm
 
-.PHONY: demo test lint bench docs
+.PHONY: demo test lint bench fair gpu wheels docs
 
 demo: build/bytelm.icosa
 	$(BIN)/icosa run $< --prompt "def parse(" --tokens 1000 --seed 1
@@ -21,9 +21,20 @@ lint: $(VENV)/installed
 	MYPYPATH=build/typed $(BIN)/mypy -p icosa
 
 bench: build/bytelm.icosa
-	$(BIN)/python benchmarks/language_model.py $<
-	$(BIN)/python benchmarks/maps.py
-	$(BIN)/python benchmarks/lint.py
+	$(BIN)/python benchmarks/run.py $<
+
+fair: $(VENV)/installed
+	$(BIN)/python benchmarks/fair_test.py
+
+# For a GPU machine with no network, whose own Python has PyTorch and the CUDA tools: `make wheels` here, then
+# `make gpu` there, with build/wheels carried over.
+wheels:
+	$(PYTHON) -m pip download --quiet --dest build/wheels --no-deps --only-binary :all: lark capstone
+
+gpu:
+	rm -rf build/gpu
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --target build/gpu . $(wildcard build/wheels/*.whl)
+	PYTHONPATH="$(CURDIR)/build/gpu" $(PYTHON) benchmarks/gpu.py "$(or $(OUT),build)/gpu.json"
 
 # Rewrites the generated pages. The rules page keeps its introduction.
 docs: $(VENV)/installed

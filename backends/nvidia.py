@@ -11,7 +11,7 @@ from pathlib import Path
 from icosa.ir.errors import IcosaError
 
 
-def _tool(name: str) -> str:
+def tool(name: str) -> str:
     wheels = (folder for entry in sys.path if entry for folder in sorted(Path(entry).glob("nvidia/cu*/bin")))
     found = next(filter(None, (shutil.which(name, path=folder) for folder in wheels)), None) or shutil.which(name)
     if not found:
@@ -23,7 +23,7 @@ def _run(name: str, content: bytes, *arguments: str) -> bytes:
     """Runs a tool on a file named `in`. Gives the file `out` if it writes one, or else what it prints."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "in").write_bytes(content)
-        done = subprocess.run([_tool(name), *arguments, "in"], cwd=folder, capture_output=True, check=False)
+        done = subprocess.run([tool(name), *arguments, "in"], cwd=folder, capture_output=True, check=False)
         if unknown := re.search(rb"Value '(\w+)' is not defined for option 'gpu-name'", done.stderr):
             raise IcosaError(f"this ptxas does not know the GPU {unknown[1].decode()}: install a newer one")
         if done.returncode:

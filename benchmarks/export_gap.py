@@ -1,6 +1,6 @@
 """The export gap of each snap on a float checkpoint of the example, and of snapped activations on the shipped one.
 
-Train the float checkpoint with:  train.py -o FOLDER --no-snap --steps 12000 --bfloat16
+Train the float checkpoint with:  train.py -o FOLDER --no-snap --bfloat16
 """
 
 import argparse
@@ -50,7 +50,7 @@ def tuned(text: bytes, hard_from: float) -> nn.Sequential:
         nn.snap_activations(model, 1 if progress >= hard_from else progress / hard_from)
 
     model = nn.load(EXAMPLE / "checkpoint")
-    train.train(model, text, TUNING_STEPS, 1, True, schedule, TUNING_RATE)
+    train.train(model, text, TUNING_STEPS, 1, True, schedule, TUNING_RATE, TUNING_RATE)
     nn.snap_activations(model, 0)
     return model
 

@@ -15,13 +15,12 @@ from tables import Row
 from timing import Sampler, Warm, cores
 
 import icosa
-from icosa.ir.errors import IcosaError
 from icosa.session import Session
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples" / "bytelm"))
 import model as models
 
-WIDTH, DEPTH = getattr(models, "CONTROL_WIDTH", 64), getattr(models, "CONTROL_DEPTH", 1)
+WIDTH, DEPTH = models.CONTROL_WIDTH, 1
 LARGE = (1024, 10)  # width and depth
 STREAMS, POSITIONS = 64, 256
 _TOKENS, _LARGE_TOKENS, _STREAM_TOKENS = 4000, 16, 256
@@ -33,13 +32,7 @@ def _one_stream(session: Session, tokens: int = _TOKENS) -> Sampler:
 
 
 def _many_streams(session: Session) -> Sampler:
-    call = partial(session.generate, [_START] * STREAMS, _STREAM_TOKENS)
-    try:
-        call()
-    except IcosaError:
-        tokens = {name: np.zeros((_STREAM_TOKENS, STREAMS), np.int64) for name in session.interface.inputs}
-        call = partial(session.advance, tokens, _STREAM_TOKENS, STREAMS, raw=True)
-    return Warm(call, STREAMS * _STREAM_TOKENS)
+    return Warm(partial(session.generate, [_START] * STREAMS, _STREAM_TOKENS), STREAMS * _STREAM_TOKENS)
 
 
 def _against(
@@ -56,7 +49,7 @@ def _against(
     return Row(name, equal, times[name], rivals, target, tokens=True)
 
 
-def _equal_bytes_width(budget: int, bits: int) -> int:
+def equal_bytes_width(budget: int, bits: int) -> int:
     """The widest control, in steps of 8, whose maps fit the budget. Its scales, biases and table rows are free."""
     width = 8
     with torch.device("meta"):
@@ -69,7 +62,7 @@ def example(artifact: Path) -> Iterator[Row]:
     ours, budget = _one_stream(icosa.load(artifact)), icosa.inspect(artifact)["weights"]["bytes_read"]
     yield _against(f"The example, control of width {WIDTH}", "quality", ours, models.control(WIDTH, DEPTH), target=2)
     for bits in (8, 4):
-        width = _equal_bytes_width(budget, bits)
+        width = equal_bytes_width(budget, bits)
         name = f"The example, control of width {width}"
         yield _against(name, f"bytes at {bits} bits", ours, models.control(width, DEPTH), target=2)
 

@@ -11,6 +11,13 @@ from icosa import nn
 from icosa.runtime_cuda.driver import Device
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.fixturenames:
+            item.add_marker("device")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["ICOSA_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))

@@ -147,7 +147,7 @@ def test_tokens_on_the_device_are_checked(artifact, gpu):
 
 
 @pytest.mark.skipif(not (has_gpu() and torch.cuda.is_available()), reason="it needs a GPU, and PyTorch built for it")
-def test_it_shares_a_process_with_pytorch(tmp_path):
+def test_it_shares_a_process_with_pytorch(tmp_path, gpu):
     path, x = served(tmp_path / "m.icosa", nn.RoutedLinear(2048, 2048)), torch.randn(4, 2048, device="cuda")
     y = torch.as_tensor(icosa.load(path, "cuda").run({"x": x * 2})["output"], device="cuda")
     np.testing.assert_array_equal((y + 0).cpu(), icosa.load(path).run({"x": x.cpu() * 2})["output"])

@@ -22,7 +22,7 @@ class Isa:
     address_bits: int = 64
     index_bits: int = 64  # of a position within one tensor
     address_space: int = 0
-    optimised: bool = True  # whether LLVM's code generator runs its loop passes
+    is_ptx: bool = False  # for which LLVM runs no loop passes, and ptxas optimises
     counts_zeros: bool = True  # without that instruction, LLVM would call a library or multiply
     multiplies: bool = False  # whether a product may use the hardware multiplier
 
@@ -103,7 +103,9 @@ class Value:
         return self._binary("icmp_signed", 0, "!=")
 
     def has_bit(self, bit: int) -> Value:
-        return (self & 1 << bit).nonzero()
+        masked = self & 1 << bit
+        # LLVM would extract the bit, where ptxas tests a mask in one instruction.
+        return (masked._through_asm() if self.code.isa.is_ptx and self.bits == 32 else masked).nonzero()
 
     def choose(self, if_set: Value, otherwise: Operand) -> Value:
         """Selects by this condition."""
@@ -148,9 +150,11 @@ class Value:
         return sum((term.hidden() for term in terms[1:]), terms[0]) if terms else self & 0
 
     def hidden(self) -> Value:
-        """The same value, from an empty asm. Loop passes see a product in shifts and strides, and multiply."""
-        if self.lanes > 1 or self.bits > self.code.isa.address_bits or not self.code.isa.optimised:
-            return self
+        """The same value, hidden from loop passes, which find a product in shifts and strides, and multiply."""
+        isa = self.code.isa
+        return self if self.lanes > 1 or self.bits > isa.address_bits or isa.is_ptx else self._through_asm()
+
+    def _through_asm(self) -> Value:
         signature = ir.FunctionType(self.raw.type, [self.raw.type])
         asm = ir.InlineAsm(signature, "", "=r,0")
         return Value(self.code, self.code.builder.call(asm, [self.raw], attrs=("readnone", "nounwind")))

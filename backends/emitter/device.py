@@ -51,7 +51,8 @@ class BlockKernel(PackedKernel):
             coset = item >> 4 & COSETS - 1
             x, table = locate(item >> 8 << 4 | item & 15)
             word = constant(coset_words()).load(coset)
-            self.store_coset([x.load(c) for c in range(4)], word, table + coset.times(4 * self.strides[0]))
+            block = x.load(0, 4, aligned=True)
+            self.store_coset([block.lane(c) for c in range(4)], word, table + coset.times(4 * self.strides[0]))
 
         machine.sweep(self.together * self.slots * COSETS, build)
 

@@ -69,9 +69,9 @@ class Flattened:
         return View(self.vectors[-1])
 
     def whole(self, node: Node) -> View:
-        """The node's elements, in order, in memory."""
+        """The node's elements, in order, in aligned memory."""
         view = self.views[node]
-        if view.index is not None or view.vector.size == 1:
+        if view.index is not None or view.vector.size == 1 or view.vector.op == INPUT:
             return self.add(COPY, view.size, view, in_memory=True)
         view.vector.in_memory = True
         return view

@@ -19,7 +19,6 @@ from icosa.backends.emitter.machine import Machine
 from icosa.backends.emitter.maps import MapKernel
 from icosa.backends.emitter.schedule import Step
 from icosa.backends.emitter.step import Plan, StepEmitter
-from icosa.ir.graph import CONST, INPUT
 
 CALL, HELP = "icosa_call", "icosa_help"
 SHARED_BLOCKS = 1 << 15  # a smaller map takes less time than handing it over
@@ -55,7 +54,7 @@ class Team:
 
     def _parts(self, step: Step) -> int:
         """Of its rows if it has enough, and otherwise of each row."""
-        if step.work < SHARED_BLOCKS or any(x.op in (CONST, INPUT) for x in step.reads):
+        if step.work < SHARED_BLOCKS:
             return 1
         kernel: MapKernel = step.vector.details["kernel"]
         return self.threads if kernel.rows >= self.threads else kernel.parts

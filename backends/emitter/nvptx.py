@@ -11,7 +11,7 @@ from icosa.backends.emitter.machine import Body, Combine, Machine, Sizes, Stream
 
 THREADS, WARP = 256, 32
 _SHARED = 3  # the address space
-ISA = Isa(index_bits=32, address_space=1, optimised=False)
+ISA = Isa(index_bits=32, address_space=1, is_ptx=True)
 _MOST_BLOCKS = 1 << 11  # along one axis of a launch: several for each multiprocessor of the largest GPU
 _REDUCTIONS: dict[Combine, str] = {Value.__add__: "add", Value.maximum: "max", Value.minimum: "min"}
 
@@ -119,12 +119,12 @@ class Block(Warp):
             copy(state, saved)
 
     def barrier(self) -> None:
-        name, block = "llvm.nvvm.barrier.cta.sync.aligned.all", self.code.builder.block
+        name, block = "llvm.nvvm.barrier0", self.code.builder.block
         last = next(
             (x for x in reversed(block.instructions) if x.opname in ("load", "store", "call", "atomicrmw")), None
         )
         if not (last and last.opname == "call" and last.callee.name == name):
-            self.code.call(name, None, self.code.constant(0))
+            self.code.call(name, None)
 
     def _crews(self, count: int, size: int, first: Value, threads: Value) -> Iterator[tuple[Machine, Value, Value]]:
         """A warp for each long row, and a thread for each short one."""

@@ -58,7 +58,7 @@ def _coset_entries(x: list[Value], coset: Value) -> list[list[Value]]:
 
 
 class PackedKernel(MapKernel):
-    """A block is one word: negation, two mantissa bits, where g2's entry is; then e, and where g1's entry is."""
+    """A block is one word. Its lower half is e and where g2's entry is; its upper is m, g1's entry and the sign."""
 
     accumulates = True
     slots: ClassVar[int] = RUN  # the inputs of a task
@@ -96,7 +96,7 @@ class PackedKernel(MapKernel):
     def _words(self, codes: Array, tables: Array | int) -> Array:
         first, second, negative, opposed, m, shift = (x.astype(np.uint32) for x in kernel.decode(codes))
         one, other = (tables + entry * self.strides[0] for entry in (first, second + TABLE_SIZE * opposed))
-        return np.asarray(negative | m << 1 | other | (one | shift - 2) << 16, np.uint32)
+        return np.asarray(shift - 2 | other | (m | one) << 16 | negative << 31, np.uint32)
 
     def tables(self, machine: Machine, row: Row) -> Memory:
         return row.scratch
@@ -175,7 +175,7 @@ class PackedKernel(MapKernel):
         for run in range(0, self.slots, RUN):
             sums = [[code.constant(BIAS)] * 3] * pairs
             for word, table in blocks[run : run + RUN]:
-                high, low = word.has_bit(2), word.has_bit(1)
+                high, low = word.has_bit(17), word.has_bit(16)
                 sums = [
                     [a + term, high.choose(b + term, b), low.choose(c + term, c)]
                     for (a, b, c), term in zip(sums, _terms(word, table, pairs), strict=True)
@@ -191,9 +191,8 @@ class PackedKernel(MapKernel):
 
 def _terms(word: Value, table: Memory, pairs: int) -> list[Value]:
     """A block's terms before the mantissa, each as `65536 upper + lower`."""
-    code, upper = word.code, word.logical_shift(16)
-    v1, v2 = ((table + (half & 0xFFF8)).of(32).load(0, pairs, aligned=True) for half in (upper, word))
-    shift, negative = (upper & 7) + 2, word << 31 >> 31
+    code, shift, negative = word.code, (word & 7) + 2, word >> 31
+    v1, v2 = ((table + at).of(32).load(0, pairs, aligned=True) for at in (word >> 16 & 0x7FF8, word & 0xFFF8))
     kept = code.constant(1 << 16) - (code.constant(_BOTH) << shift)
     zero = (negative ^ 5 * _ENTRY_BIAS * _BOTH) & kept
     return [(((v1.lane(n) << 2) + v2.lane(n) ^ negative) & kept) - zero >> shift for n in range(pairs)]

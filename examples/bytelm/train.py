@@ -55,12 +55,13 @@ def train(
     bfloat16: bool,
     snap: Callable[[torch.nn.Module, float], None] | None = soft_to_hard,
     rate: float = PEAK_RATE,
+    table_rate: float = TABLE_RATE,
 ) -> None:
     tokens = as_tokens(text)
     windows = tokens.unfold(0, min(LENGTH + 1, len(tokens)), 1)
     order = torch.Generator().manual_seed(seed)
     tables, *layers = model.children()
-    groups = [{"params": tables.parameters(), "lr": TABLE_RATE}, {"params": torch.nn.ModuleList(layers).parameters()}]
+    groups = [{"params": tables.parameters(), "lr": table_rate}, {"params": torch.nn.ModuleList(layers).parameters()}]
     optimiser = torch.optim.AdamW(groups, rate, betas=(0.9, 0.98), weight_decay=0.05, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda n: min(1, (n + 1) / WARM_UP) * (1 - n / steps))
     columns = (*Progress.get_default_columns(), TextColumn("{task.fields[loss]:.3f} bits per byte"))
