@@ -112,9 +112,6 @@ def codebook(
         raise IcosaError(str(error)) from error
     name = Path(source).name if isinstance(source, str | os.PathLike) else ""
     report = CodebookReport(f"{name} {tensor or ''}".strip(), found.axes, measured)
-    if svg:
-        files.write_atomically(svg, report.to_svg().encode())
-    if output:
-        np.save(content := io.BytesIO(), report.axes)
-        files.write_atomically(output, content.getvalue())
+    np.save(content := io.BytesIO(), report.axes)
+    files.write_together(({svg: report.to_svg().encode()} if svg else {}) | ({output: content.getvalue()} if output else {}))
     return report

@@ -25,9 +25,7 @@ class Text:
         try:
             import tokenizers
         except ImportError:
-            raise IcosaError(
-                "this model's text needs the tokenizers package: install icosa with its hf extra"
-            ) from None
+            raise IcosaError("this model's text needs a package that is missing: pip install tokenizers") from None
         try:
             tokenizer = tokenizers.Tokenizer.from_str(self.stored.tobytes().decode())
         except Exception as error:  # it raises nothing narrower
