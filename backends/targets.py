@@ -9,8 +9,9 @@ from llvmlite import binding, ir
 
 from icosa.backends.binary import Binary
 from icosa.backends.emitter import nvptx
+from icosa.backends.emitter.block_kernel import BlockKernel
 from icosa.backends.emitter.code import Code, Isa
-from icosa.backends.emitter.device import BlockKernel, emit_device
+from icosa.backends.emitter.device import emit_device
 from icosa.backends.emitter.flat import Flattened
 from icosa.backends.emitter.host import SHARED_BLOCKS, emit_host
 from icosa.backends.emitter.machine import Machine

@@ -10,7 +10,7 @@ import peer_onnx
 import peer_torch
 import torch
 from peer_graph import Graph, Task, UnfitError, Work, map_weights
-from timing import Call, Sampler, Times, Warm, cores, medians
+from timing import Call, Sampler, Times, Warm, medians
 
 _FINALISTS, _HEATS = 3, 3
 _FLOAT_ERROR, _QUANTISED_ERROR = 1e-3, 0.25
@@ -68,9 +68,3 @@ def contest(ours: Mapping[str, Sampler], theirs: Mapping[str, Sampler]) -> tuple
 
 def warm(model: torch.nn.Module, work: Work, avx2: bool = False) -> dict[str, Sampler]:
     return {name: Warm(call, work.units) for name, (call,) in build(model, work, avx2).items()}
-
-
-def fastest_peer(control: torch.nn.Module) -> tuple[str, float]:
-    """The peer and setting that decode one stream of `control` fastest on one core, and its microseconds a token."""
-    with cores(1):
-        return next(iter(best_settings(contest({}, warm(control, decoding(control)))[1]).items()))

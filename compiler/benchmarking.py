@@ -4,6 +4,7 @@ import itertools
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -87,7 +88,10 @@ def bench(
         else:
             batch = {name: _random(port, rng, streams) for name, port in ports.items()}
             steps = [{name: x[0, ...] for name, x in batch.items()}]
-            speed = float(streams / np.median(_times(lambda: session.advance(batch, 1, streams), seconds / 2)))
+            call = (
+                partial(session.advance, batch, 1, streams) if session.interface.states else partial(session.run, batch)
+            )
+            speed = float(streams / np.median(_times(call, seconds / 2)))
         inputs = itertools.cycle(steps)
         latencies = 1e6 * _times(lambda: session.step(next(inputs)), seconds / 2)
     return BenchReport(

@@ -10,7 +10,7 @@ from icosa.geometry.snap import Snap, SnappedMap
 from icosa.ir.graph import Node, Program, constant
 from icosa.ir.types import Array
 from icosa.measure.comparators import run_program
-from icosa.measure.probes import Probe, affordable, probed
+from icosa.measure.probes import Probe, affordable, probed, spread
 from icosa.measure.rows import Rows
 
 _ROWS, _VALUES, _STEPS = 8192, 1 << 26, 128  # the most that are kept, and the steps taken where streams abound
@@ -29,9 +29,7 @@ def _group_inputs(node: Node, x: Array, route: Array) -> Array:
     blocks = x.reshape(-1, x.shape[-1] // 4, 4)
     if node.attributes["route"] == "static":
         return blocks[:, route[0]].reshape(len(blocks), route.shape[1], -1).swapaxes(0, 1)
-    spread = np.zeros((len(blocks), node.inputs[1].shape[1], 4), np.float32)
-    np.add.at(spread, (np.arange(len(blocks))[:, None], route.reshape(len(blocks), -1)), blocks)
-    return spread.reshape(1, len(blocks), -1)
+    return spread(x, route, node.inputs[1].shape[1]).reshape(1, len(blocks), -1)
 
 
 def _fit(

@@ -19,6 +19,8 @@ import icosa
 from icosa.ir.errors import IcosaError, printable
 
 if TYPE_CHECKING:
+    from rich.status import Status
+
     from icosa.reports import Report
 
 _SETTINGS: dict[str, Any] = {"no_args_is_help": True, "add_completion": False, "rich_markup_mode": None}
@@ -65,6 +67,13 @@ _TARGETS = "x86-64-v4, x86-64-v3, x86-64, aarch64, rv32i, or a GPU such as sm_90
 _COLOURS = {"error[": "bold red", "warning[": "bold yellow", "waived[": "bold cyan"}
 
 
+def _working(doing: str) -> "Status":
+    """Shows progress on a terminal, and nothing elsewhere."""
+    from rich.console import Console
+
+    return Console(stderr=True).status(doing)
+
+
 def _show(report: "Report", style: str = "text") -> None:
     if style == "html":
         print(report.to_html().encode("ascii", "xmlcharrefreplace").decode())  # type: ignore[attr-defined]
@@ -93,7 +102,9 @@ def lint(
 ) -> None:
     """Report every rule that a model breaks."""
     options: dict[str, Any] = {"policy": policy, "sheet": sheet, "strict": strict, "factory": factory}
-    _show(icosa.lint(model, select=select or (), waive=waive or (), **options), style)
+    with _working("linting"):
+        report = icosa.lint(model, select=select or (), waive=waive or (), **options)
+    _show(report, style)
 
 
 @app.command("compile", epilog="Example: icosa compile model.onnx -o model.icosa --data rows.npz --sheet sheet.toml")
@@ -115,9 +126,10 @@ def compile_(
     factory: Factory = None,
     backend: Backend = "cpu",
 ) -> None:
-    """Check the rules, lower to integers, measure the export gap and write one artifact."""
-    from rich.console import Console
+    """Compile a model to one artifact.
 
+    It checks the rules, lowers to integers and measures the export gap.
+    """
     from icosa.reports import Report, RuleError
 
     options: dict[str, Any] = {"data": data, "sheet": sheet, "policy": policy, "strict": strict, "snap": snap}
@@ -125,7 +137,7 @@ def compile_(
     options |= {"tokenizer": tokenizer, "backend": backend}
     report: Report
     try:
-        with Console(stderr=True).status("starting") as status:
+        with _working("starting") as status:
             report = icosa.compile(model, output, waive=waive or (), factory=factory, progress=status.update, **options)
     except RuleError as error:
         report = error.report
@@ -139,8 +151,10 @@ def ir(
     after: Annotated[str | None, Option(help="import, simplify, recognise (the default) or lower.")] = None,
     factory: Factory = None,
 ) -> None:
-    """Print a model's IR after a pass, or an artifact's served program."""
-    sys.stdout.write(icosa.show_ir(model, after=after, factory=factory))
+    """Print a model's IR, or an artifact's served program."""
+    with _working("importing"):
+        text = icosa.show_ir(model, after=after, factory=factory)
+    sys.stdout.write(text)
 
 
 def _generate(session: "icosa.Session", prompt: str, tokens: int, seed: int | None) -> None:
@@ -189,8 +203,10 @@ def parity(
     factory: Factory = None,
     backend: Backend = "cpu",
 ) -> None:
-    """Split the export gap into weight rounding and the integer kernel, and by layer."""
-    _show(icosa.parity(artifact, model, data=data, factory=factory, backend=backend), style)
+    """Split the export gap by cause and by layer."""
+    with _working("running the three models"):
+        report = icosa.parity(artifact, model, data=data, factory=factory, backend=backend)
+    _show(report, style)
 
 
 @app.command(epilog="Example: icosa inspect model.icosa --format json")
@@ -208,8 +224,10 @@ def audit(
     target: Annotated[str | None, Option(help=_TARGETS)] = None,
     style: Style = Format.TEXT,
 ) -> None:
-    """Prove from the machine code that there is no float, multiply or divide."""
-    _show(icosa.audit(artifact, target), style)
+    """Prove that the machine code has no float or multiply."""
+    with _working("building and disassembling"):
+        report = icosa.audit(artifact, target)
+    _show(report, style)
 
 
 @app.command(epilog="Example: icosa export model.icosa --to object --target rv32i -o model.o")
@@ -224,7 +242,9 @@ def export(
     style: Style = Format.TEXT,
 ) -> None:
     """Write the integer program in a form that runs without Python."""
-    _show(icosa.export(artifact, output, to=to, target=target, name=name), style)
+    with _working("exporting"):
+        report = icosa.export(artifact, output, to=to, target=target, name=name)
+    _show(report, style)
 
 
 @app.command(epilog="Example: icosa bench model.icosa --streams 64 --threads 2")
@@ -237,10 +257,12 @@ def bench(
     seconds: Annotated[float, Option(help="About how long to measure for.")] = 2,
     style: Style = Format.TEXT,
 ) -> None:
-    """Time an artifact: tokens a second, latency percentiles, and bytes read for each token."""
-    _show(
-        icosa.bench(artifact, backend=backend, threads=threads, target=target, streams=streams, seconds=seconds), style
-    )
+    """Time an artifact: speed, latency and bytes read."""
+    with _working("timing"):
+        report = icosa.bench(
+            artifact, backend=backend, threads=threads, target=target, streams=streams, seconds=seconds
+        )
+    _show(report, style)
 
 
 @app.command(epilog="Example: icosa codebook checkpoint --tensor 3.quaternion --svg axes.svg")
@@ -261,10 +283,12 @@ def codebook(
     svg: Annotated[Path | None, Option(help="Draw the codebook in this file.")] = None,
     style: Style = Format.TEXT,
 ) -> None:
-    """Collapse rows to a projective codebook, and judge it beside chance and the icosians."""
+    """Judge rows as a projective codebook, beside chance."""
     options: dict[str, Any] = {"tensor": tensor, "dim": dim, "threshold": threshold, "mutual": mutual, "seed": seed}
     options |= {"sample_agg": sample_agg, "patch_agg": patch_agg, "patch_idx": patch_idx}
-    _show(icosa.codebook(rows, compare=compare, output=output, svg=svg, **options), style)
+    with _working("collapsing"):
+        report = icosa.codebook(rows, compare=compare, output=output, svg=svg, **options)
+    _show(report, style)
 
 
 @sheet_app.command("init", epilog="Example: icosa sheet init model.onnx --data rows.npz -o sheet.toml")
@@ -272,7 +296,8 @@ def sheet_init(
     model: Model, output: Output, data: Annotated[Path | None, _DATA] = None, factory: Factory = None
 ) -> None:
     """Draft a sheet that `compile` accepts as it stands, as a candidate."""
-    icosa.draft_sheet(model, output, data=data, factory=factory)
+    with _working("hashing the weights"):
+        icosa.draft_sheet(model, output, data=data, factory=factory)
     print(printable(f"wrote {output}"), file=sys.stderr)
 
 
@@ -282,7 +307,7 @@ def explain(
         str | None, Argument(metavar="RULE", help="A rule, or a decision such as D25. By default, all.")
     ] = None,
 ) -> None:
-    """Say what a rule forbids and how to meet it, with a bad and a good example."""
+    """Say what a rule forbids and how to meet it."""
     from icosa.rules.catalogue import RULES, select_rules
 
     print("\n\n".join(x.describe() for x in (select_rules([rule]) if rule else RULES.values())))

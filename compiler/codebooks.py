@@ -113,5 +113,7 @@ def codebook(
     name = Path(source).name if isinstance(source, str | os.PathLike) else ""
     report = CodebookReport(f"{name} {tensor or ''}".strip(), found.axes, measured)
     np.save(content := io.BytesIO(), report.axes)
-    files.write_together(({svg: report.to_svg().encode()} if svg else {}) | ({output: content.getvalue()} if output else {}))
+    files.write_together(
+        ({svg: report.to_svg().encode()} if svg else {}) | ({output: content.getvalue()} if output else {})
+    )
     return report

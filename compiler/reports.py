@@ -179,7 +179,8 @@ class LintReport(Report):
     def summary(self) -> Iterator[str]:
         yield from _map_table(self.maps)
         yield f"{tally(self.findings)} under policy {self.policy}"
-        yield f"weights read per step: {_weights(self.weights)}"
+        if self.weights["stored"]:
+            yield f"weights read per step: {_weights(self.weights)}"
 
 
 @dataclass

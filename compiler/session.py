@@ -12,7 +12,8 @@ import numpy as np
 from icosa import arrays, generation
 from icosa.backends.engine import INVALID, Call, Mode
 from icosa.frames import Frame
-from icosa.ir.artifact import FORMAT, TOKENIZER, Artifact
+from icosa.ir import files
+from icosa.ir.artifact import FORMAT, STAMP_BYTES, TOKENIZER, Artifact
 from icosa.ir.errors import IcosaError
 from icosa.ir.files import PathLike
 from icosa.ir.ports import SATURATED
@@ -36,7 +37,7 @@ class Session:
     def __init__(self, artifact: Artifact, backend: str = "cpu", threads: int = 1, target: str | None = None) -> None:
         self._engine = start_engine(artifact, backend, threads, target)
         self._records, self._options = self._engine.records, (backend, threads, target)
-        self._source = artifact.content or artifact
+        self._source, self._stamp = artifact.content or artifact, bytes((artifact.content or b"")[:STAMP_BYTES])
         self.manifest, self.interface = artifact.manifest, self._records.interface
         self.text = Text(artifact.extras.get(TOKENIZER))
         self.saturated = 0  # values clamped so far
@@ -51,6 +52,8 @@ class Session:
             self._token = self._token_frame.call.inputs.reshape(-1).data
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if not (isinstance(self._source, Artifact) or files.unchanged(self._source, self._stamp)):
+            raise IcosaError("this session cannot be pickled: its artifact was overwritten after it was loaded")
         content = self._source.to_bytes() if isinstance(self._source, Artifact) else bytes(self._source)
         return _unpickled, (content, self._options, self.save_state())
 

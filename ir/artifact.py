@@ -21,6 +21,7 @@ from icosa.ir.verify import verify_served
 
 FORMAT = 1
 TOKENIZER = "tokenizer.json"  # the extra tensor that holds that file
+STAMP_BYTES = 256  # the checksum lies within this many of the first
 _UNSIGNED = "0" * 64
 _CHECKSUM = re.compile(rb'"icosa":"\{\\"checksum\\": \\"([0-9a-f]{64})')
 
@@ -53,7 +54,7 @@ def is_artifact(path: files.PathLike) -> bool:
     """Whether a file starts as an artifact does."""
     try:
         with Path(path).open("rb") as file:
-            return bool(_CHECKSUM.search(file.read(256)))
+            return bool(_CHECKSUM.search(file.read(STAMP_BYTES)))
     except OSError:
         return False
 
@@ -102,7 +103,7 @@ class Artifact:
 
     @staticmethod
     def from_bytes(content: bytes | memoryview, name: str) -> "Artifact":
-        stamp = _CHECKSUM.search(bytes(content[:256]))
+        stamp = _CHECKSUM.search(bytes(content[:STAMP_BYTES]))
         if not stamp:
             raise IcosaError(f"{name} is not an icosa artifact, or its header is damaged")
         if _checksum(content, stamp.span(1)) != stamp[1]:

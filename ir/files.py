@@ -38,6 +38,12 @@ def mapped(path: PathLike) -> memoryview:
         return memoryview(read_bytes(path))
 
 
+def unchanged(content: bytes | memoryview, start: bytes) -> bool:
+    """Whether mapped bytes are all still there, and start as they did. A file can be overwritten where it lies."""
+    source = content.obj if isinstance(content, memoryview) else content
+    return (not isinstance(source, mmap.mmap) or source.size() == len(content)) and content[: len(start)] == start
+
+
 def read_text(path: PathLike) -> str:
     """UTF-8 text, without a byte-order mark and with `\\n` line ends."""
     refuse_pointer(path)

@@ -62,4 +62,5 @@ class Location:
     path: str = field(default="", compare=False)
 
     def __str__(self) -> str:
-        return "  ".join(filter(None, (f"{self.file}:{self.line}" if self.line else self.file, self.scope)))
+        scope = f"layer {self.scope}" if self.scope and not self.scope.strip("0123456789.*") else self.scope
+        return "  ".join(filter(None, (f"{self.file}:{self.line}" if self.line else self.file, scope)))

@@ -82,7 +82,7 @@ RULES = {
             "No sigmoid, tanh, softplus, GELU, SiLU or anything built on them, in any spelling: an op, the gates of "
             "an LSTM or GRU, a table, or any function of one input that follows one to within `activation-fit`. "
             "Clamp, ReLU, its square, a lone exponential and algebraic gates are allowed.",
-            "use ReLU or icosa.nn.gate, then fine-tune",
+            "use ReLU or icosa.nn.gate, as icosa.nn.route(model, swap_activations=True) does, then fine-tune",
             "python",
             "1 / (1 + (-x).exp())",
             "(1 + x / (1 + x.abs())) / 2",
@@ -95,7 +95,7 @@ RULES = {
             "channels; a quaternion map is no exception. Maps of one source that are added count as one. Batch, "
             "time and spatial axes, padding and copies are ignored. A longer sum of products of two different "
             "activations is dense too. Sums of squares and equal-weight sums are not.",
-            "route it, as icosa.nn.RoutedLinear and icosa.nn.TopKLinear do, then fine-tune",
+            "route it, with icosa.nn.route(model, keep=1/2) or icosa.nn's routed layers, then fine-tune",
             "python",
             "x[:, :8] @ w[:8] + x[:, 8:] @ w[8:]",
             "torch.cat([x[:, :16] @ w[:16], x[:, 16:] @ w[16:]], 1)",

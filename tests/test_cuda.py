@@ -14,7 +14,7 @@ from support import Graph, Module, assert_backends_agree, served
 import icosa
 from icosa import nn
 from icosa.backends import nvidia, targets
-from icosa.backends.emitter import device
+from icosa.backends.emitter import block_kernel, device
 from icosa.ir.artifact import Artifact
 from icosa.runtime_cuda import driver, engine
 from icosa.runtime_cuda.arrays import DeviceArray
@@ -29,7 +29,7 @@ def artifact(small_lm):
 def spread(monkeypatch, tmp_path):
     """Makes small steps count as wide, so that small models take the wide schedule."""
     monkeypatch.setenv("ICOSA_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(device, "WIDE_BLOCKS", 64)
+    monkeypatch.setattr(block_kernel, "WIDE_BLOCKS", 64)
     monkeypatch.setattr(device, "WIDE_ELEMENTS", 200)
 
 

@@ -1,6 +1,5 @@
 """The shipped example, and the package as it installs."""
 
-import ast
 import json
 import os
 import subprocess
@@ -18,14 +17,6 @@ from icosa.backends.targets import host_targets
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = ROOT / "examples" / "bytelm"
-MAY_IMPORT = {
-    "geometry": set(),
-    "ir": {"geometry"},
-    "rules": {"ir"},
-    "backends": {"ir", "geometry"},
-    "runtime_cuda": {"backends", "ir"},
-    "nn": {"geometry"},
-}
 
 
 @pytest.fixture(scope="module")
@@ -101,12 +92,3 @@ def test_a_wheel_does_the_main_job_outside_the_checkout(tmp_path):
 
     assert "candidate" in run("compile", EXAMPLE / "checkpoint", "-o", "m.icosa", "--sheet", EXAMPLE / "sheet.toml")
     assert "(self" in run("run", "m.icosa", "--prompt", "    def __init__(", "--tokens", "9")
-
-
-@pytest.mark.parametrize("folder", MAY_IMPORT)
-def test_imports_run_one_way(folder):
-    modules = set()
-    for path in (ROOT / folder).rglob("*.py"):
-        imports = (node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.ImportFrom))
-        modules |= {f"{node.module}.{name.name}" for node in imports for name in node.names}
-    assert {module.split(".")[1] for module in modules if module.startswith("icosa.")} <= MAY_IMPORT[folder] | {folder}

@@ -78,6 +78,15 @@ def test_a_session_pickles_with_its_state_and_needs_no_file(artifact, tmp_path):
         np.testing.assert_equal(pool.submit(pickle.loads(content).step, 4).result(), session.step(4))
 
 
+def test_a_session_outlives_its_file_being_overwritten(artifact, tmp_path):
+    (copy := tmp_path / "m.icosa").write_bytes(artifact.read_bytes())
+    session = icosa.load(copy)
+    copy.write_bytes(b"")
+    assert session.generate("a", 9) == icosa.load(artifact).generate("a", 9)
+    with pytest.raises(icosa.IcosaError, match="overwritten"):
+        pickle.dumps(session)
+
+
 def test_ctrl_c_stops_a_generation_that_would_take_hours(artifact):
     session, timer = icosa.load(artifact), threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT))
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -14,55 +14,23 @@ from itertools import groupby
 from llvmlite import ir
 
 from icosa.backends.binary import Launch
-from icosa.backends.emitter import entry
+from icosa.backends.emitter import block_kernel, entry
 from icosa.backends.emitter.code import Isa, Memory, Value
 from icosa.backends.emitter.flat import MAP, REDUCE, TOP_K, Vector
-from icosa.backends.emitter.machine import Machine
-from icosa.backends.emitter.maps import AddConstant, Row, blocks_read
-from icosa.backends.emitter.nvptx import THREADS, Block, Grid, register, shared_array
-from icosa.backends.emitter.packed import COSETS, Locate, PackedKernel, coset_words
+from icosa.backends.emitter.nvptx import THREADS, Block, Grid, register
 from icosa.backends.emitter.schedule import Step
 from icosa.backends.emitter.step import Plan, StepEmitter
-from icosa.ir.graph import CONST, Node
+from icosa.ir.graph import CONST
 
 SHARED_WORDS = 1 << 14  # beside the tables, a block can have this many on every architecture from sm_80
-WIDE_BLOCKS, WIDE_ELEMENTS = 1 << 15, 1 << 14  # less work than this takes one block less time than a launch
+WIDE_ELEMENTS = 1 << 14  # a step with fewer takes one block less time than a launch
 _NARROW_THREADS = 1024
-_TABLE_BYTES = 33_408  # two tasks
 _CURSOR = 16  # words: the steps taken, and the offsets of the inputs and outputs, in 64 bits each
-
-
-class BlockKernel(PackedKernel):
-    """A thread builds one coset of one table, and then serves one output. Sixteen tables span the 32 banks."""
-
-    slots = 16
-
-    def __init__(self, node: Node, _: int = 1) -> None:
-        wide = blocks_read(node) >= WIDE_BLOCKS
-        super().__init__(node, THREADS if wide else None, 1 if wide else 2, skewed=True)
-        assert 4 * self.scratch_size <= _TABLE_BYTES
-        self.scratch_size = 0
-
-    def tables(self, machine: Machine, row: Row) -> Memory:
-        return shared_array(machine.code, "tables", _TABLE_BYTES)
-
-    def build_tables(self, machine: Machine, constant: AddConstant, locate: Locate) -> None:
-        def build(item: Value, _: int) -> None:
-            coset = item >> 4 & COSETS - 1
-            x, table = locate(item >> 8 << 4 | item & 15)
-            word = constant(coset_words()).load(coset)
-            block = x.load(0, 4, aligned=True)
-            self.store_coset([block.lane(c) for c in range(4)], word, table + coset.times(4 * self.strides[0]))
-
-        machine.sweep(self.together * self.slots * COSETS, build)
-
-    def add_task(self, machine: Machine, *operands: Memory | Value) -> None:
-        self.add_terms(machine, *operands)  # type: ignore[arg-type]
 
 
 def _is_wide(step: Step) -> bool:
     if step.vector.op == MAP:
-        return step.work >= WIDE_BLOCKS
+        return step.work >= block_kernel.WIDE_BLOCKS
     rows = step.vector.size // step.vector.details.get("k", 1)
     return step.work >= WIDE_ELEMENTS and (step.vector.op not in (REDUCE, TOP_K) or rows > 1)
 

@@ -12,7 +12,7 @@ from icosa.ir.graph import Node, Program
 from icosa.ir.types import Array
 from icosa.lowering.lower import CLAMPED, lower
 from icosa.measure.gap import relative_error
-from icosa.measure.probes import Probe, affordable, probed
+from icosa.measure.probes import Probe, affordable, probed, spread
 from icosa.measure.rows import Rows
 from icosa.session import SaturationWarning, Session
 
@@ -91,11 +91,7 @@ def _input_drift(probe: Probe, served: Mapping[str, Array], trained: Mapping[str
     """The error of a map's input, and the share of the float model's routed blocks that the served one misses."""
     if not probe.route:
         return relative_error(trained[probe.x], served[probe.x]), 0.0
-    spread, chosen = [], []
-    for x, weights, route in map(probe.operands, (trained, served)):
-        route = route.reshape(-1, route.shape[-1])
-        rows = np.arange(len(route))[:, None]
-        spread.append(np.zeros((len(route), weights.shape[2], 4), np.float32))
-        chosen.append(np.zeros(spread[-1].shape[:2], bool))
-        spread[-1][rows, route], chosen[-1][rows, route] = x.reshape(*route.shape, 4), True
-    return relative_error(*spread), float((chosen[0] & ~chosen[1]).sum() / chosen[0].sum())
+    sides = [probe.operands(values) for values in (trained, served)]
+    before, after = (spread(np.ones_like(x), route, weights.shape[2]) > 0 for x, weights, route in sides)
+    drift = relative_error(*(spread(x, route, weights.shape[2]) for x, weights, route in sides))
+    return drift, float((before & ~after).sum() / before.sum())

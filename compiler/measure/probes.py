@@ -52,3 +52,11 @@ def affordable(rows: Rows, program: Program, most_rows: int, most_values: int, s
     stride = -(-rows.streams // max(1, count // steps))
     inputs = {name: x[:steps, ::stride] for name, x in rows.inputs.items()}
     return Rows(inputs, steps, len(range(0, rows.streams, stride)), None)
+
+
+def spread(x: Array, route: Array, choices: int) -> Array:
+    """`[rows, choices, 4]`: the blocks that a dynamic route picked, each where its weights are. The rest are zero."""
+    route = route.reshape(-1, route.shape[-1])
+    blocks = np.zeros((len(route), choices, 4), np.float32)
+    np.add.at(blocks, (np.arange(len(route))[:, None], route), x.reshape(*route.shape, 4))
+    return blocks
