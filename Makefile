@@ -32,7 +32,7 @@ wheels:
 	$(PYTHON) -m pip download --quiet --dest build/wheels --no-deps --only-binary :all: lark capstone
 
 gpu:
-	rm -rf build/gpu
+	rm -rf build/gpu build/lib
 	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --target build/gpu . $(wildcard build/wheels/*.whl)
 	PYTHONPATH="$(CURDIR)/build/gpu" $(PYTHON) benchmarks/gpu.py "$(or $(OUT),build)/gpu.json"
 

@@ -49,8 +49,12 @@ def _sanitize(folder: Path) -> dict[str, Any]:
         icosa.compile(kind(1024, 2048), folder / name, policy="integer")
     program = [sys.executable, "-c", _EXERCISE, *(folder / name for name in ("example", "static", "top-k"))]
     check = partial(_run, _SANITIZER, "compute-sanitizer", "--error-exitcode", "1", "--tool")
+    # Records have padding, which is copied to the host and never read.
+    options = {tool: ["--check-api-memory-access", "no"] * (tool == "initcheck") for tool in SANITIZERS}
     with ThreadPoolExecutor() as pool:
-        return dict(zip(SANITIZERS, pool.map(lambda tool: check(tool, *program), SANITIZERS), strict=True))
+        return dict(
+            zip(SANITIZERS, pool.map(lambda tool: check(tool, *options[tool], *program), SANITIZERS), strict=True)
+        )
 
 
 def _race(folder: Path) -> None:

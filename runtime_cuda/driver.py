@@ -3,9 +3,9 @@
 import copy
 import ctypes
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from icosa.ir.errors import IcosaError
 from icosa.ir.types import Array
@@ -23,8 +23,19 @@ _CAUSES = {
     "CUDA_ERROR_INVALID_IMAGE": _OLD_DRIVER,
     "CUDA_ERROR_NO_BINARY_FOR_GPU": _OLD_DRIVER,
 }
-Grid = tuple[int, int, int]
 Rows = tuple[int, int]  # an address, and the bytes from one row to the next
+
+
+class Kernel(NamedTuple):
+    function: Any
+    grid: tuple[int, int, int]
+    threads: int
+    shared_bytes: int
+
+
+def _parameters(arguments: Sequence[int]) -> tuple[tuple[Any, ...], ...]:
+    """Every parameter of our kernels is 64 bits wide."""
+    return tuple(map(int, arguments)), (ctypes.c_ulonglong,) * len(arguments)
 
 
 def bindings() -> Any:
@@ -118,30 +129,40 @@ class Device:
         self._call("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, self._stream)
 
     def copy_rows(self, target: Rows, source: Rows, size: int, count: int) -> None:
+        if count == 1 or target[1] == source[1] == size:
+            self._call("cuMemcpyDtoDAsync", target[0], source[0], size * count, self._stream)
+            return
         rows = self._api.CUDA_MEMCPY2D()
         rows.srcMemoryType = rows.dstMemoryType = self._api.CUmemorytype.CU_MEMORYTYPE_DEVICE
         (rows.dstDevice, rows.dstPitch), (rows.srcDevice, rows.srcPitch) = target, source
         rows.WidthInBytes, rows.Height = size, count
-        self._call("cuMemcpy2DAsync", rows, self._stream)
+        # Only this call takes any pitch. It goes on the default stream, which does not wait for ours.
+        self.wait()
+        self._call("cuMemcpy2DUnaligned", rows)
+        self.wait(everything=True)
 
     def holds(self, address: int) -> bool:
         ordinal = self._api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
         status, found = self._api.cuPointerGetAttribute(ordinal, address)
         return not status and int(found) == 0
 
-    def launch(self, function: Any, grid: Grid, threads: int, shared_bytes: int, arguments: Sequence[int]) -> None:
-        """Of a kernel whose parameters are all 64 bits wide."""
-        parameters = (tuple(map(int, arguments)), (ctypes.c_ulonglong,) * len(arguments))
-        self._call("cuLaunchKernel", function, *grid, threads, 1, 1, shared_bytes, self._stream, parameters, 0)
+    def launch(self, kernel: Kernel, arguments: Sequence[int]) -> None:
+        shape = *kernel.grid, kernel.threads, 1, 1, kernel.shared_bytes
+        self._call("cuLaunchKernel", kernel.function, *shape, self._stream, _parameters(arguments), 0)
 
-    def record(self, launches: Callable[[], None]) -> None:
-        """Keeps what `launches` does as the graph that `replay` runs."""
-        stream = self._stream
-        self._call("cuStreamBeginCapture", stream, self._api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
-        try:
-            launches()
-        finally:
-            graph = self._own("graph", "cuGraphDestroy", "cuStreamEndCapture", stream)
+    def record(self, kernels: Sequence[Kernel], arguments: Sequence[int]) -> None:
+        """Chains kernels as the graph that `replay` runs. Capturing a stream would fail if another thread waited."""
+        graph, last = self._own("graph", "cuGraphDestroy", "cuGraphCreate", 0), list[Any]()
+        for kernel in kernels:
+            node = self._api.CUDA_KERNEL_NODE_PARAMS()
+            node.func, node.sharedMemBytes, node.kernelParams = (
+                kernel.function,
+                kernel.shared_bytes,
+                _parameters(arguments),
+            )
+            node.gridDimX, node.gridDimY, node.gridDimZ = kernel.grid
+            node.blockDimX, node.blockDimY, node.blockDimZ = kernel.threads, 1, 1
+            last = [self._call("cuGraphAddKernelNode", graph, last, len(last), node)]
         self._own("replay", "cuGraphExecDestroy", "cuGraphInstantiate", graph, 0)
 
     def replay(self, times: int) -> None:

@@ -1,7 +1,7 @@
 """Runs a program's kernels, under the schedule that the compiler chose. No token makes a round trip to the host."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from icosa.backends.engine import Call, Engine, Mode, Record, Results
 from icosa.ir.errors import IcosaError
 from icosa.ir.graph import Program
 from icosa.runtime_cuda.arrays import DeviceArray
-from icosa.runtime_cuda.driver import Device, Rows
+from icosa.runtime_cuda.driver import Device, Kernel, Rows
 
 _BLOCKS_PER_MULTIPROCESSOR = 8
 _WAVE_BYTES, _WAVE_STREAMS = 1 << 30, 65535  # the wide schedule serves streams in waves of at most this much
@@ -85,18 +85,18 @@ class Cuda(Engine):
             lengths = call.lengths[first : first + wave]
             pointers = (address + 4 * first * size for address, size in zip(addresses, sizes, strict=True))
             arguments = [self._constants, arena, *pointers, len(lengths), *call.counts]
-            self._launch(slice(1), len(lengths), arguments)
-            if len(self._launches) > 1:
-                if self._recorded != arguments:
-                    self._recorded = None
-                    device.record(partial(self._launch, slice(1, None), len(lengths), arguments))
-                    self._recorded = arguments
-                device.replay(int(lengths.max()))
+            start, *phases = self._kernels(len(lengths))
+            device.launch(start, arguments)
+            if phases and self._recorded != arguments:
+                self._recorded = None
+                device.record(phases, arguments)
+                self._recorded = arguments
+            device.replay(int(lengths.max()) if phases else 0)
         device.download(states, call.states)
         return outputs
 
-    def _launch(self, which: slice, streams: int, arguments: list[int]) -> None:
+    def _kernels(self, streams: int) -> Iterator[Kernel]:
         most = _BLOCKS_PER_MULTIPROCESSOR * self._device.multiprocessors
-        for function, launch in zip(self._functions[which], self._launches[which], strict=True):
+        for function, launch in zip(self._functions, self._launches, strict=True):
             grid = (launch.blocks, streams, launch.rows) if launch.blocks else (min(streams, most), 1, 1)
-            self._device.launch(function, grid, launch.threads, launch.shared_bytes, arguments)
+            yield Kernel(function, grid, launch.threads, launch.shared_bytes)

@@ -30,7 +30,7 @@ class SimulatedGpu:
         self.sources, self.live, self.functions, self.kernels = {}, {}, {}, {}
         self.retained = self.pushed = self.handles = 0
         self.launches, self.calls, self.counts = [], Counter(), None
-        self.captured, self.downloads = None, []
+        self.downloads = []
         assemble = nvidia.assemble
 
         def remember_source(text, architecture):
@@ -143,50 +143,58 @@ class SimulatedGpu:
             True,
         )
 
-    def queued(self, stream):
-        self.find(stream)
-        assert self.captured is None
-
     def MemcpyHtoDAsync(self, target, source, size, stream):
-        self.queued(stream)
+        self.find(stream)
         self.write(target, host(source, size))
 
     def MemcpyDtoHAsync(self, target, source, size, stream):
         """The host sees nothing until it waits."""
-        self.queued(stream)
+        self.find(stream)
         self.downloads.append((target, self.read(source, size)))
 
-    def Memcpy2DAsync(self, rows, stream):
-        self.queued(stream)
+    def MemcpyDtoDAsync(self, target, source, size, stream):
+        self.find(stream)
+        self.write(target, self.read(source, size))
+
+    def Memcpy2DUnaligned(self, rows):
         assert min(rows.srcPitch, rows.dstPitch) >= rows.WidthInBytes
         for row in range(rows.Height):
             content = self.read(int(rows.srcDevice) + row * rows.srcPitch, rows.WidthInBytes)
             self.write(int(rows.dstDevice) + row * rows.dstPitch, content)
 
-    def LaunchKernel(self, function, gx, gy, gz, threads, by, bz, shared, stream, parameters, extra):
+    def work(self, function, grid, block, shared, arguments):
         module, kernel, limit = self.functions[int(function)]
         assert self.find(module)
-        assert (by, bz, extra) == (1, 1, 0)
-        assert 0 < min(gx, gy, gz) <= max(gy, gz) < 1 << 16
+        assert block[1:] == (1, 1)
+        assert 0 < min(grid) <= max(grid[1:]) < 1 << 16
         assert shared <= limit
         kernel.counts = self.counts
-        work = partial(kernel.launch, self.memory, (gx, gy, gz), threads, shared, parameters[0])
-        self.launches.append((gx, gy, gz))
-        work() if self.captured is None else self.captured.append(work)
+        self.launches.append(grid)
+        return partial(kernel.launch, self.memory, grid, block[0], shared, arguments)
 
-    def StreamBeginCapture(self, stream, mode):
-        self.queued(stream)
-        self.captured = []
+    def LaunchKernel(self, function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra):
+        self.find(stream)
+        assert extra == 0
+        self.work(function, (gx, gy, gz), (bx, by, bz), shared, parameters[0])()
 
-    def StreamEndCapture(self, stream):
-        launches, self.captured = self.captured, None
-        return self.make(driver.CUgraph, launches)
+    def GraphCreate(self, flags):
+        return self.make(driver.CUgraph, [])
+
+    def GraphAddKernelNode(self, graph, dependencies, count, node):
+        """It reads the arguments as the driver would, from what the real bindings laid out."""
+        chain = self.find(graph)
+        assert [int(x) for x in dependencies[:count]] == [len(chain)] * bool(chain)
+        places = (ctypes.c_void_p * len(self.functions[int(node.func)][1].parameters)).from_address(node.kernelParams)
+        arguments = [ctypes.c_ulonglong.from_address(place).value for place in places]
+        grid, block = (tuple(getattr(node, f"{kind}Dim{axis}") for axis in "XYZ") for kind in ("grid", "block"))
+        chain.append(self.work(node.func, grid, block, node.sharedMemBytes, arguments))
+        return driver.CUgraphNode(len(chain))
 
     def GraphInstantiate(self, graph, flags):
         return self.make(driver.CUgraphExec, self.find(graph))
 
     def GraphLaunch(self, graph, stream):
-        self.queued(stream)
+        self.find(stream)
         for launch in self.find(graph):
             launch()
 
@@ -196,7 +204,7 @@ class SimulatedGpu:
         self.downloads = []
 
     def StreamSynchronize(self, stream):
-        self.queued(stream)
+        self.find(stream)
         self.CtxSynchronize()
 
     def leaks(self):

@@ -185,10 +185,10 @@ def test_every_driver_failure_is_reported_and_leaks_nothing(tmp_path, monkeypatc
     path = served(tmp_path / "m.icosa", g.save(tmp_path / "m.onnx", g.Relu(g.input("x", 200))))
 
     def serve():
-        icosa.load(path, "cuda").run({"x": on_device(np.ones((1, 200), np.float32))})
+        icosa.load(path, "cuda").run({"x": on_device(np.ones((2, 200), np.float32))})
 
     serve()
-    releases = ("Destroy", "Free", "Unload", "Release", "PopCurrent", "PushCurrent", "PointerGet", "EndCapture")
+    releases = ("Destroy", "Free", "Unload", "Release", "PopCurrent", "PushCurrent", "PointerGet")
     calls = [name for name in gpu.calls if not any(word in name for word in releases)]
     assert len(calls) > 15
     for name in calls:
