@@ -98,6 +98,20 @@ def test_a_broken_rule_exits_1_and_writes_nothing(run, tmp_path):
     assert not (tmp_path / "new.icosa").exists()
 
 
+@pytest.mark.parametrize(
+    ("variables", "coloured"),
+    [({}, False), ({"FORCE_COLOR": "1"}, True), ({"FORCE_COLOR": "1", "NO_COLOR": "1"}, False)],
+)
+def test_only_a_terminal_that_wants_colour_gets_it(run, monkeypatch, variables, coloured):
+    for name in ("FORCE_COLOR", "NO_COLOR"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in (variables | {"TERM": "xterm"}).items():
+        monkeypatch.setenv(name, value)
+    _, out, err = run("lint softmax.onnx")
+    assert ("31m" in out, "linting" in err) == (coloured, bool(variables))
+    assert variables or "\x1b" not in out + err
+
+
 def test_a_factory_builds_the_model_for_its_weights(run, tmp_path):
     source = "import torch\ndef make():\n    return torch.nn.Linear(16, 4), (torch.zeros(1, 16),)\n"
     (tmp_path / "factory_sample.py").write_text(source)
