@@ -20,7 +20,7 @@ from icosa.backends.emitter.neon import NeonKernel, NeonMachine
 from icosa.backends.emitter.packed import PackedKernel
 from icosa.backends.emitter.schedule import Schedule
 from icosa.backends.emitter.step import Plan
-from icosa.backends.emitter.x86 import Avx2Kernel, Avx512Kernel, X86Machine
+from icosa.backends.emitter.x86 import Avx2Kernel, X86Machine, avx512_kernel
 from icosa.backends.engine import Records
 from icosa.backends.objects import ARM, RISCV, X86
 from icosa.ir.errors import IcosaError
@@ -50,7 +50,7 @@ class Target:
 TARGETS = {
     target.name: target
     for target in (  # on each architecture, the fastest first
-        Target("x86-64-v4", X86, "x86-64-v4", lambda code: X86Machine(code, 16, 2), Avx512Kernel, _V4),
+        Target("x86-64-v4", X86, "x86-64-v4", lambda code: X86Machine(code, 16, 2), avx512_kernel, _V4),
         Target("x86-64-v3", X86, "x86-64-v3", lambda code: X86Machine(code, 8, 4), Avx2Kernel, _V3),
         Target("x86-64", X86, "x86-64", lambda code: X86Machine(code, 1, 1)),
         Target("aarch64", ARM, "generic", lambda code: NeonMachine(code, 16), NeonKernel),

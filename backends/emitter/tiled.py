@@ -49,7 +49,7 @@ class TiledKernel(MapKernel):
 
     def __init__(self, node: Node, parts: int = 1) -> None:
         super().__init__(node)
-        self.merge_groups(self.lanes, self.lanes)
+        self.regroup()
         tiles = -(-self.width // self.lanes)
         least = -(-self.width // _SLAB)
         slabs = next((n for n in range(least, tiles + 1) if len(self.route) * n % parts == 0), tiles)
@@ -62,6 +62,9 @@ class TiledKernel(MapKernel):
         self.weights = self.pack(tiled.transpose(0, 4, 1, 5, 3, 2).reshape(-1, self.lanes))
         self.plane_size = -(-(self.blocks + 1) // 4) * 4 * _PLANE
         self.scratch_size = (RUN * self.table_size + 3 * self.plane_size) // 2 + self.route.shape[1] + RUN
+
+    def regroup(self) -> None:
+        self.merge_groups(self.lanes, self.lanes)
 
     @staticmethod
     def byte_order(code: Code, order: list[int]) -> Value:
@@ -114,7 +117,10 @@ class TiledKernel(MapKernel):
         counts = stop - first, *map(code.index, (self.runs, group_size, group_bytes))
         # Maps share their inner loops, which keeps those in the instruction cache.
         code.outlined(
-            f"icosian_{'static' if self.static else 'dynamic'}_{self.components}", self._loops, *pointers, *counts
+            f"{type(self).__name__}_{'static' if self.static else 'dynamic'}_{self.components}",
+            self._loops,
+            *pointers,
+            *counts,
         )
 
     def _loops(self, weights: Memory, routes: Memory, offsets: Memory, tables: Memory, y: Memory, *rest: Any) -> None:

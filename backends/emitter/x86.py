@@ -4,9 +4,11 @@ import numpy as np
 
 from icosa.backends.emitter.code import Code, Memory, Value, joined
 from icosa.backends.emitter.machine import Machine
-from icosa.backends.emitter.maps import bit_fields
+from icosa.backends.emitter.maps import MapKernel, bit_fields
 from icosa.backends.emitter.tiled import TiledKernel
+from icosa.geometry.alphabet import BITS
 from icosa.ir import kernel
+from icosa.ir.graph import Node
 from icosa.ir.types import Array
 
 
@@ -50,6 +52,11 @@ class _X86Kernel(TiledKernel):
         return _shuffle_bytes(joined([plane.load(0, 8)] * (self.lanes // 8)).viewed(8), index).viewed(16)
 
 
+def _records(first: Array, second: Array, shift: Array, *masks: Array) -> Array:
+    words = bit_fields((first, 6), (second, 6), (shift, 4)).astype("<u2").view(np.uint8)
+    return np.hstack([words, *(np.packbits(bits != 0, -1, "little") for bits in masks)])
+
+
 class Avx512Kernel(_X86Kernel):
     """Each component has its own table of 64 words, in two registers. One permute reads it for 32 blocks.
 
@@ -60,9 +67,7 @@ class Avx512Kernel(_X86Kernel):
 
     def pack(self, codes: Array) -> Array:
         first, second, negative, opposed, m, shift = kernel.decode(codes)
-        words = bit_fields((first, 6), (second, 6), (shift, 4)).astype("<u2").view(np.uint8)
-        masks = [np.packbits(bits != 0, -1, "little") for bits in (negative, opposed, m & 2, m & 1)]
-        return np.hstack([words, *masks])
+        return _records(first, second, shift, negative, opposed, m & 2, m & 1)
 
     def store_table(self, planes: list[Memory], table: Memory) -> None:
         for start in (0, 32):
@@ -77,9 +82,44 @@ class Avx512Kernel(_X86Kernel):
         second, shift = word.logical_shift(6), word.logical_shift(12)
         tables = [[table.load(c * kernel.TABLE_SIZE + start, 32) for start in (0, 32)] for c in range(self.components)]
         v1, v2 = ([_instruction("avx512.vpermi2var.hi.512", a, i, b) for a, b in tables] for i in (word, second))
-        v1, v2 = [v << 2 for v in v1], [opposed.choose(-v, v) for v in v2]
+        v1, v2 = [self.first_signed(record, v) << 2 for v in v1], [opposed.choose(-v, v) for v in v2]
         terms = [term >> shift for term in [a + b for a, b in zip(v1, v2, strict=True)]]
         return [negative.choose(-term, term) for term in terms], high, low
+
+    def first_signed(self, record: Memory, value: Value) -> Value:
+        """A component's table holds its signs already."""
+        return value
+
+
+class NarrowAvx512Kernel(Avx512Kernel):
+    """For groups that would leave most of a tile empty. Each component of each output has a lane to itself.
+
+    All read the first component's table, which takes half as long to build. A fifth mask holds g1's sign in it.
+    """
+
+    table_size, record_size = kernel.TABLE_SIZE, 84
+
+    def regroup(self) -> None:
+        """A code carries its lane's component above its own bits."""
+        self.codes = (self.codes[:, None] | np.arange(4, dtype=np.uint32)[:, None] << BITS).reshape(
+            4 * self.outputs, -1
+        )
+        self.outputs, self.components = 4 * self.outputs, 1
+
+    def pack(self, codes: Array) -> Array:
+        c, (first, second, negative, opposed, m, shift) = codes >> BITS, kernel.decode(codes & (1 << BITS) - 1)
+        negated = [kernel.COMPONENT_SIGNS[c, axis & 3] < 0 for axis in (first, second)]
+        return _records(first ^ c, second ^ c, shift, negative, opposed ^ negated[1], m & 2, m & 1, negated[0])
+
+    def first_signed(self, record: Memory, value: Value) -> Value:
+        return record.of(32).load(20).viewed(1).choose(-value, value)
+
+
+def avx512_kernel(node: Node, parts: int) -> MapKernel:
+    outputs = node.inputs[1].shape[0]
+    width = outputs // node.inputs[2].shape[0] if node.attributes["route"] == "static" else outputs
+    narrow = node.attributes["components"] == 4 and min(outputs, 8) <= width <= 24  # narrower groups are merged
+    return (NarrowAvx512Kernel if narrow else Avx512Kernel)(node, parts)
 
 
 class Avx2Kernel(_X86Kernel):
