@@ -33,36 +33,28 @@ class Frame:
             if name in self.ports or (raw and name.removesuffix(EXPONENT) in self.ports)
         }
         self.small = inputs.nbytes + outputs.nbytes + self.states.nbytes <= _KEPT_BYTES
+        self._floats = [name for name, port in self.interface.inputs.items() if port.is_float]
         self._direct: list[tuple[str, Array]] | None = None
-        self.laid_out: list[
-            tuple[str, Array, bool]
-        ] = []  # each result as the caller gets it, and whether it is widened
+        self._laid_out: list[tuple[str, Array, bool]] = []  # each result, and whether the caller gets it as int64
 
     def fill(self, inputs: Mapping[str, Array]) -> None:
         for name, values in inputs.items():
-            port = self.interface.inputs.get(name)
-            if port and port.is_float:
+            if name in self._floats:
                 with np.errstate(over="ignore"):
                     self.integers[name].view(_FLOAT)[...] = values.reshape(self.integers[name].shape)
             else:
-                (port or self.interface.states[name]).encode(values, self.integers)
+                (self.interface.inputs.get(name) or self.interface.states[name]).encode(values, self.integers)
 
     def lay_out(self, inputs: Mapping[str, Array], stacked: bool) -> None:
         """Prepares views in the caller's own shapes, so that the next call like this one only copies."""
-        self.laid_out = [
-            (name, merged(x, stacked), x.dtype != _FLOAT and not self.raw) for name, x in self.results.items()
-        ]
-        targets = {
-            name: self.integers[name].view(_FLOAT).reshape(x.shape)
-            for name, x in inputs.items()
-            if name in self.interface.inputs
-        }
-        views = [
-            *((x, self.call.inputs) for x in targets.values()),
-            *((x, self.call.outputs) for _, x, _ in self.laid_out),
-        ]
-        direct = all(port.is_float for port in self.interface.inputs.values()) and len(targets) == len(inputs)
-        self._direct = list(targets.items()) if direct and all(np.may_share_memory(*pair) for pair in views) else None
+        results = {name: merged(x, stacked) for name, x in self.results.items()}
+        self._laid_out = [(name, x, x.dtype != _FLOAT and not self.raw) for name, x in results.items()]
+        self._direct = None
+        if inputs.keys() == {*self._floats} == self.interface.inputs.keys():
+            targets = [(name, self.integers[name].view(_FLOAT).reshape(x.shape)) for name, x in inputs.items()]
+            in_place = all(np.may_share_memory(x, self.call.inputs) for _, x in targets)
+            if in_place and all(np.may_share_memory(x, self.call.outputs) for x in results.values()):
+                self._direct = targets
 
     def serve(self, inputs: Mapping[str, Any], stacked: bool) -> dict[str, Any]:
         """The results, laid out as the inputs were. If one of those is on the engine's device, they stay there."""
@@ -87,25 +79,19 @@ class Frame:
 
     def take(self) -> dict[str, Array]:
         results = {}
-        for name, x, widened in self.laid_out:
+        for name, x, widened in self._laid_out:
             results[name] = x.astype(np.int64) if widened else x.copy()
         return results
 
     def refuse_invalid(self, inputs: Mapping[str, Any]) -> None:
         self.invalid[...] = 0
-        names = [name for name, port in self.interface.inputs.items() if port.is_float]
+        given = {name: inputs[name] for name in self._floats if isinstance(inputs[name], np.ndarray)}
         with np.errstate(over="ignore"):
-            known = [
-                x
-                for x in names
-                if isinstance(inputs[x], np.ndarray) and not np.isfinite(inputs[x].astype(_FLOAT)).all()
-            ]
-        raise not_finite(known[:1] or names)
+            known = [name for name, x in given.items() if not np.isfinite(x.astype(_FLOAT)).all()]
+        raise not_finite(known[:1] or self._floats)
 
     def next_states(self) -> dict[str, Array]:
         ports = self.interface.states
         if self.raw:
-            return {
-                f"next_{name}": x.copy() for name, x in self.integers.items() if name.removesuffix(EXPONENT) in ports
-            }
+            return {f"next_{key}": x.copy() for key, x in self.integers.items() if key.removesuffix(EXPONENT) in ports}
         return {f"next_{name}": port.decode(self.integers) for name, port in ports.items()}

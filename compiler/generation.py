@@ -28,7 +28,7 @@ def chunks(
 ) -> Iterator[list[Array]]:
     """Each stream's next tokens, until all have `tokens`. A stream that is still reading its prompt gives none."""
     sizes = np.array([len(prompt) for prompt in prompts])
-    steps, latest = (sizes - 1 + tokens) * bool(tokens), np.array([prompt[0] for prompt in prompts])
+    steps, latest = (sizes - 1 + min(tokens, 1 << 62)) * bool(tokens), np.array([prompt[0] for prompt in prompts])
     outputs, done, chunk = records.outputs.zeros(1, len(prompts)), 0, 1
     while count := min(chunk, int(steps.max()) - done):
         rows = records.inputs.zeros(count + 1, len(prompts))

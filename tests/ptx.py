@@ -126,6 +126,7 @@ class Kernel:
         text = text.partition(".entry")[0]
         self.parameters = re.findall(r"\.param \.u64 [^,)]*?(\w+)\s*[,)]", text)
         self.shared = re.findall(r"\.shared \.align \d+ \.b8 (\w+)\[(\d*)\]", outside.partition(".entry")[0] + text)
+        self.threads = int(next(iter(re.findall(r"\.maxntid (\d+)", text)), 0))
         self.instructions, self.labels = [], {}
         for statement in re.findall(r"[$\w]+:|[^\s;{}][^;]*;", text[text.index("{") :]):
             if statement.endswith(":"):

@@ -165,7 +165,7 @@ class SimulatedGpu:
     def work(self, function, grid, block, shared, arguments):
         module, kernel, limit = self.functions[int(function)]
         assert self.find(module)
-        assert block[1:] == (1, 1)
+        assert block == (kernel.threads, 1, 1)
         assert 0 < min(grid) <= max(grid[1:]) < 1 << 16
         assert shared <= limit
         kernel.counts = self.counts

@@ -63,6 +63,7 @@ class _Phases:
         machine, stream = Grid(code) if wide else Block(code, _NARROW_THREADS), register(code, "ctaid.y").resized(64)
         yield machine, stream, code.pointers[1] + stream.times(self.arena_size)
         code.finish()
+        machine.declare_threads()
         blocks, rows = machine.blocks.values() if isinstance(machine, Grid) else (1, 1)
         self.launches.append(Launch(code.function.name, blocks, rows, machine.threads, 0))
 
@@ -107,7 +108,8 @@ def emit_device(module: ir.Module, isa: Isa, plan: Plan) -> tuple[list[Launch], 
     """The launches, and the words of global memory that each stream needs."""
     resident = plan.schedule.arena_size + plan.records.states.size
     if resident <= SHARED_WORDS and not any(map(_is_wide, plan.schedule.steps)):
-        entry.emit_entry(Block(entry.entry_code(module, isa)), plan)
+        entry.emit_entry(machine := Block(entry.entry_code(module, isa)), plan)
+        machine.declare_threads()
         return [Launch(entry.ENTRY, 0, 1, THREADS, 4 * resident)], 0
     phases = _Phases(module, isa, plan)
     phases.emit()

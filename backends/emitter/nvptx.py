@@ -101,7 +101,12 @@ class Block(Warp):
 
     def __init__(self, code: Code, threads: int = THREADS) -> None:
         super().__init__(code, register(code, "tid.x"), threads)
+
+    def declare_threads(self) -> None:
+        """Makes the function a kernel, and holds ptxas to the registers that so many threads can have."""
+        code = self.code
         code.function.calling_convention = "ptx_kernel"
+        code.module.add_named_metadata("nvvm.annotations", [code.function, "maxntidx", code.constant(self.threads).raw])
 
     @contextmanager
     def streams(self, count: Value, arena: Memory, states: Memory, sizes: Sizes) -> Iterator[Stream]:

@@ -102,32 +102,31 @@ class StepEmitter:
     def _compute(self, vector: Vector, position: Value, lanes: int, values: Mapping[Vector, Value]) -> Value:
         if vector.op == ZERO:
             return self.code.constant(0)
-        if vector.op != READ:
-            operands = [self._read(operand, position, lanes, values) for operand in vector.operands]
-            return primitives.ELEMENTWISE[vector.op](*operands, **vector.details)
+        if vector.op == READ:
+            return self._table_read(vector, position, lanes, values)
+        operands = [self._read(operand, position, lanes, values) for operand in vector.operands]
+        return primitives.ELEMENTWISE[vector.op](*operands, **vector.details)
+
+    def _table_read(self, vector: Vector, position: Value, lanes: int, values: Mapping[Vector, Value]) -> Value:
         (table, chosen), stride = vector.operands, vector.details["stride"]
+        assert table.index is not None
         if chosen.vector.size == 1:
             index = self._read(chosen, position, 1, values).times(stride)
             return self._load(self._narrow_memory(table.vector) + index, table.index, position, lanes)
-        assert table.index is not None
-        limit = int(np.gcd(lanes, self.row_size))
-        run = (
-            1 if chosen.index is None else min(_run_length(table.index, 1, limit), _run_length(chosen.index, 0, limit))
-        )
-        if run > 1:  # each index picks adjacent elements
-            memory, at = self._narrow_memory(table.vector), position >> run.bit_length() - 1
-            picks, offsets = View(chosen.vector, chosen.index[::run]), table.index[::run]  # type: ignore[index]
-            parts = []
-            for part in range(lanes // run):
-                start = self._read(picks, at + part, 1, {}).times(stride)
-                parts.append(memory.load(start + self._constant(offsets.astype(np.int32)).load(at + part), run))
-            return joined(parts).resized(32)
+        adjacent = _run_length(table.index, 1, int(np.gcd(lanes, self.row_size)))
+        if chosen.index is not None and (run := _run_length(chosen.index, 0, adjacent)) > 1:  # one index, many elements
+            picks, offsets = (
+                View(chosen.vector, chosen.index[::run]),
+                self._constant(table.index[::run].astype(np.int32)),
+            )
+            places = ((position >> run.bit_length() - 1) + part for part in range(lanes // run))
+            starts = (self._read(picks, at, 1, {}).times(stride) + offsets.load(at) for at in places)
+            return joined([self._narrow_memory(table.vector).load(start, run) for start in starts]).resized(32)
         index = self._read(chosen, position, lanes, values).times(stride)
         if table.index.any():
             index += self._constant(table.index.astype(np.int32)).load(position, lanes)
-        return self.machine.gather(
-            self._memory(table.vector) if lanes > 1 else self._narrow_memory(table.vector), index
-        ).resized(32)
+        memory = self._memory(table.vector) if lanes > 1 else self._narrow_memory(table.vector)
+        return self.machine.gather(memory, index).resized(32)
 
     def _fuse(self, step: Step, position: Value, lanes: int) -> dict[Vector, Value]:
         values: dict[Vector, Value] = {}
