@@ -13,7 +13,7 @@ from icosa.backends.emitter.block_kernel import BlockKernel
 from icosa.backends.emitter.code import Code, Isa
 from icosa.backends.emitter.device import emit_device
 from icosa.backends.emitter.flat import Flattened
-from icosa.backends.emitter.host import SHARED_BLOCKS, emit_host
+from icosa.backends.emitter.host import HELPED_BLOCKS, SHARED_BLOCKS, emit_host
 from icosa.backends.emitter.machine import Machine
 from icosa.backends.emitter.maps import MapKernel, blocks_read
 from icosa.backends.emitter.neon import NeonKernel, NeonMachine
@@ -25,6 +25,7 @@ from icosa.backends.engine import Records
 from icosa.backends.objects import ARM, RISCV, X86
 from icosa.ir.errors import IcosaError
 from icosa.ir.graph import Node, Program
+from icosa.ir.ops import MAPS
 
 PTX = "nvptx64"
 _V3 = ("avx", "avx2", "bmi", "bmi2", "lzcnt", "movbe")
@@ -118,6 +119,7 @@ def planned(program: Program, target: Target, threads: int = 1) -> Plan:
 
 def build(program: Program, target: Target, threads: int = 1) -> Binary:
     """The code that this process runs. `threads` may share a stream's wide maps."""
+    threads = threads if sum(blocks_read(x) for x in program.nodes if x.op in MAPS) >= HELPED_BLOCKS else 1
     module, plan = ir.Module(), planned(program, target, threads)
     if target.architecture == PTX:
         launches, arena_size = emit_device(module, target.isa, plan)

@@ -26,7 +26,7 @@ class Frame:
         self.call = Call(self.states, inputs, outputs, np.full(streams, steps, np.int32), mode)
         self.execute = engine.bind(self.call)
         self.integers = records.inputs.unpack(inputs) | records.states.unpack(self.states[None])
-        self.invalid, self.ports = self.integers[INVALID], records.interface.outputs
+        self.invalid, self.ports = self.integers[INVALID][0].data, records.interface.outputs  # `any` reads it quickly
         self.results = {
             name: x.view(_FLOAT) if not raw and self.ports[name].is_float else x
             for name, x in records.outputs.unpack(outputs).items()
@@ -84,7 +84,7 @@ class Frame:
         return results
 
     def refuse_invalid(self, inputs: Mapping[str, Any]) -> None:
-        self.invalid[...] = 0
+        self.integers[INVALID][...] = 0
         given = {name: inputs[name] for name in self._floats if isinstance(inputs[name], np.ndarray)}
         with np.errstate(over="ignore"):
             known = [name for name, x in given.items() if not np.isfinite(x.astype(_FLOAT)).all()]

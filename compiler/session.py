@@ -72,7 +72,7 @@ class Session:
         return frame
 
     def _checked(self, frame: Frame, inputs: Mapping[str, Any]) -> None:
-        if np.count_nonzero(frame.invalid):
+        if any(frame.invalid):
             frame.refuse_invalid(inputs)
         if self._counter:
             self._note_saturation(frame.states)

@@ -29,6 +29,7 @@ def artifact(small_lm):
 @pytest.fixture
 def many_cores(monkeypatch):
     monkeypatch.setattr(cpu, "usable_threads", lambda wanted: wanted)
+    monkeypatch.setattr(targets, "HELPED_BLOCKS", 0)
 
 
 def test_prompts_served_together_give_what_each_gives_alone(artifact, rng, many_cores, monkeypatch):

@@ -21,7 +21,8 @@ from icosa.backends.emitter.schedule import Step
 from icosa.backends.emitter.step import Plan, StepEmitter
 
 CALL, HELP = "icosa_call", "icosa_help"
-SHARED_BLOCKS = 1 << 15  # a smaller map takes less time than handing it over
+SHARED_BLOCKS = 1 << 14  # a smaller map takes less time than handing it over
+HELPED_BLOCKS = 1 << 17  # and a smaller program less than calling on helpers
 _SLOT = 32  # words: two cache lines
 _DONE, _TAKEN = 0, -1
 _PATIENCE = 1 << 14  # pauses, of about 15 ns

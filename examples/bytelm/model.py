@@ -10,7 +10,7 @@ from icosa import nn
 
 VOCABULARY = 256
 ORDERS, NGRAM_WEIGHTS = 4, 1 << 20  # every model has n-gram tables of this size: a narrower one has more rows
-WIDTH, CONTROL_WIDTH = 128, 64
+WIDTH, CONTROL_WIDTH = 128, 40  # the smallest control that matches the example
 Module = torch.nn.Module
 
 

@@ -1,7 +1,7 @@
 """Trains the lawful model, or its dense control, and prints the held-out bits per byte.
 
 python train.py -o my-checkpoint [--text my.txt] [--steps 2000]
-python train.py -o control --control --width 64
+python train.py -o control --control
 """
 
 import argparse
