@@ -88,5 +88,8 @@ def scatter(
         colour = COLOURS[number % len(COLOURS)]
         parts.append(_text(_WIDTH - 12, 18 + number * _LINE, f"● {name}", "end", colour))
         for label, across, up in points:
-            parts += [_tag("circle", cx=x(across), cy=y(up), r=4, fill=colour), _text(x(across) + 8, y(up), label)]
+            others = zip(map(x, xs), map(y, ys), strict=True)
+            crowded = any(0 < right - x(across) < 7 * len(label) and abs(level - y(up)) < 12 for right, level in others)
+            parts.append(_tag("circle", cx=x(across), cy=y(up), r=4, fill=colour))
+            parts.append(_text(x(across) + (-8 if crowded else 8), y(up), label, "end" if crowded else "start"))
     return _document(title, 484, parts)

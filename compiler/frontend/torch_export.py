@@ -68,10 +68,21 @@ def _distances(a: torch.Tensor, b: torch.Tensor, p: float = 2, _mode: int | None
 _UNTRANSLATED: dict[Any, Any] = {torch.ops.aten.cdist.default: _distances}  # ops that PyTorch has no ONNX for
 
 
+def _may_mutate(node: torch.fx.Node) -> bool:
+    """Two norms update their running statistics without declaring it."""
+    schema = getattr(node.target, "_schema", None)
+    if node.op != "call_function" or schema is None:
+        return isinstance(node.target, torch._ops.HigherOrderOperator)
+    return bool(schema.is_mutable or "batch_norm" in schema.name or "instance_norm" in schema.name)
+
+
 def _to_onnx(program: torch.export.ExportedProgram, inputs: Sequence[str] | None, outputs: list[str] | None) -> Any:
     if any(node.target in _UNTRANSLATED for node in program.graph.nodes):
         program = program.run_decompositions(dict(_UNTRANSLATED))
-    signature = program.run_decompositions({}).graph_signature
+    # Only the functional form lists what is changed in place, and it is slow to make.
+    signature = (
+        program.run_decompositions({}) if any(map(_may_mutate, program.graph.nodes)) else program
+    ).graph_signature
     if changed := [*signature.buffers_to_mutate.values(), *signature.user_inputs_to_mutate.values()]:
         raise IcosaError(
             f"the module changes {changed[0]} in place, which an export would drop: "
