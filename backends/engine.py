@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from icosa.backends.emitter.code import LINE_WORDS
 from icosa.ir.graph import Program
 from icosa.ir.ports import Interface
 from icosa.ir.types import Array, Bounds, Shape
@@ -17,7 +18,6 @@ RANDOM = ".random"  # the sampler's four words, which travel with the state
 INVALID = ".invalid"  # a word there that becomes non-zero when a float input is not finite
 UNDECIDED = -1  # a token that the sampler is to choose
 Results = Mapping[str, tuple[np.dtype[Any], Shape]]
-_ALIGNMENT = 16  # words
 _SEED_WORDS, _SEED_ROUNDS = (0x243F6A88, 0x13198A2E), 32
 
 
@@ -52,8 +52,8 @@ def seeded_state(low: Any, high: Any, word: Callable[[Any], Any]) -> list[Any]:
 
 def aligned_zeros(words: int) -> Array:
     """They start on a cache line."""
-    block = np.zeros(words + _ALIGNMENT, np.int32)
-    return block[-block.ctypes.data // 4 % _ALIGNMENT :][:words]
+    block = np.zeros(words + LINE_WORDS, np.int32)
+    return block[-block.ctypes.data // 4 % LINE_WORDS :][:words]
 
 
 class Record:
@@ -63,10 +63,10 @@ class Record:
         self.shapes, self.size = dict(shapes), 0
         self.fields: dict[str, slice] = {}
         sizes = {name: math.prod(shape) for name, shape in shapes.items()}
-        for name in sorted(sizes, key=lambda name: sizes[name] % _ALIGNMENT > 0):
+        for name in sorted(sizes, key=lambda name: sizes[name] % LINE_WORDS > 0):
             self.fields[name] = slice(self.size, self.size + sizes[name])
             self.size += sizes[name]
-        self.size = max(1, self.size + -self.size % (_ALIGNMENT if self.size > _ALIGNMENT else 1))
+        self.size = max(1, self.size + -self.size % (LINE_WORDS if self.size > LINE_WORDS else 1))
 
     def zeros(self, *leading: int) -> Array:
         return aligned_zeros(math.prod(leading) * self.size).reshape(*leading, self.size)

@@ -67,6 +67,11 @@ def find_target(name: str) -> Target:
     return TARGETS[name.lower()]
 
 
+def gpu_target(name: str) -> Target:
+    """For whatever a device or a PTX file calls its architecture, listed or not: all of them run the same PTX."""
+    return replace(TARGETS[_GPUS[0]], name=name)
+
+
 def _host_architecture() -> str:
     name = platform.machine().lower()
     return {"amd64": X86, "arm64": ARM}.get(name, name)

@@ -143,17 +143,6 @@ class Graph(ABC):
     def _delayed(self, x: Value, lag: int, width: int) -> Value:
         return self.concat(self._zeros(lag, width), self.split(x, 0, [self.work.rows - lag, lag])[0])
 
-    def _convolve(self, x: Value, layer: nn.CausalConv) -> Value:
-        if self.work.kind == "decode":
-            earlier = self._states.get(layer) or [self._zeros(self.work.rows, layer.features)] * (layer.taps - 1)
-            self._states[layer] = [x, *earlier[:-1]]
-        else:
-            earlier = [self._delayed(x, lag, layer.features) for lag in range(1, layer.taps)]
-        y = self.apply("mul", x, self.weight(layer.weight[0]))
-        for past, tap in zip(earlier, layer.weight[1:], strict=True):
-            y = self.apply("add", y, self.apply("mul", past, self.weight(tap)))
-        return y
-
     def _recur(self, x: Value, layer: nn.Recurrence) -> Value:
         apply, width = self.apply, layer.features
         rate, value, out = self.split(x, 1, [width] * 3)
@@ -181,8 +170,6 @@ class Graph(ABC):
                     x = self.linear(x, layer)
                 case nn.RMSNorm():
                     x = self.norm(x, layer)
-                case nn.CausalConv():
-                    x = self._convolve(x, layer)
                 case nn.Recurrence():
                     x = self._recur(x, layer)
                 case _ if (op := type(layer).__name__.strip("_").lower()) in ("relu", "swiglu"):

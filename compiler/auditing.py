@@ -1,7 +1,6 @@
 """The verb `audit`, on an artifact or on a file that was exported from one."""
 
 import re
-from dataclasses import replace
 
 from icosa.backends import nvidia, targets
 from icosa.backends.audit import audit_object, audit_sass
@@ -18,7 +17,7 @@ _ONNX_START = b"\x08"  # the field that holds its IR version
 def _exported(content: bytes, target: str | None) -> AuditReport | None:
     if content[: 1 << 12].count(b".target sm_"):
         named = re.findall(rb"\.target (sm_\w+)", content)[0].decode()
-        chosen = targets.find_target(target) if target else replace(targets.TARGETS["sm_80"], name=named)
+        chosen = targets.find_target(target) if target else targets.gpu_target(named)
         if chosen.architecture != targets.PTX:
             raise IcosaError(f"PTX is not for {target}")
         return audit_code(content, chosen)[1]

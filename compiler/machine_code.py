@@ -84,7 +84,7 @@ def start_engine(artifact: Artifact, backend: str, threads: int = 1, target: str
         from icosa.runtime_cuda.engine import Cuda
 
         device = _device()
-        chosen = replace(targets.TARGETS["sm_80"], name=device.architecture)
+        chosen = targets.gpu_target(device.architecture)
         return Cuda(artifact.program, audited_binary(artifact, chosen), device)
     from icosa.backends.reference import Reference
 

@@ -84,3 +84,9 @@ def clamp(x: Node, low: Operand, high: Operand) -> Node:
 def positions(x: Node) -> Array:
     """The flat position of each element of `x`, in its shape."""
     return np.arange(x.size).reshape(x.shape)
+
+
+def joined_positions(node: Node) -> tuple[Array, Array]:
+    """With a concat's operands laid end to end: where each of them starts, and where each of its own elements lies."""
+    starts = np.cumsum([0] + [x.size for x in node.inputs[:-1]])
+    return starts, node.evaluate([start + positions(x)[None] for start, x in zip(starts, node.inputs, strict=True)])

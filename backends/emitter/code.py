@@ -12,7 +12,8 @@ from llvmlite import ir
 
 from icosa.ir.types import Array
 
-ALIGNMENT = 64
+ALIGNMENT = 64  # bytes in a cache line
+LINE_WORDS = ALIGNMENT // 4
 
 
 @dataclass(frozen=True)

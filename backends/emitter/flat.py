@@ -11,7 +11,7 @@ import numpy as np
 from icosa.backends.emitter.exact_set import CayleyKernel
 from icosa.backends.emitter.maps import MapKernel
 from icosa.backends.emitter.order import order_matters
-from icosa.ir.build import positions
+from icosa.ir.build import joined_positions
 from icosa.ir.graph import CONST, INPUT, Node, Program
 from icosa.ir.ops import MAPS
 from icosa.ir.types import Array, Shape
@@ -95,8 +95,7 @@ class Flattened:
             spread = (self._spread(x, node.shape) for x in node.inputs)
             return self.add(node.op, node.size, *spread, **node.attributes, **details)
         if node.op == "concat":
-            starts = np.cumsum([0] + [x.size for x in node.inputs])
-            order = node.evaluate([start + positions(x)[None] for start, x in zip(starts, node.inputs, strict=False)])
+            _, order = joined_positions(node)
             return self.add(CONCAT, node.size, *map(self.views.__getitem__, node.inputs)).moved((-1,), lambda _: order)
         if node.op == "top_k":
             k, ordered = node.attributes["k"], order_matters(self.program, node)

@@ -3,10 +3,9 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from icosa.backends.emitter.code import LINE_WORDS
 from icosa.backends.emitter.flat import CONCAT, COPY, MAP, TOP_K, ZERO, Flattened, Vector
 from icosa.ir.graph import CONST, INPUT, Program
-
-_ALIGNMENT = 16  # words
 
 
 @dataclass(eq=False)
@@ -112,12 +111,12 @@ class Schedule:
         for number, step in enumerate(self.steps):
             last_use.update(dict.fromkeys(step.reads, number))
         live: dict[Vector, tuple[int, int]] = {}
-        end = _ALIGNMENT
+        end = LINE_WORDS
         for number, step in enumerate(self.steps):
             written = step.vector.details.get("target", (step.vector,))[0]
             for vector in (x for x in (written, *step.stored, step.scratch) if isinstance(x, Vector)):
                 if not vector.in_register and vector not in self.offsets:
-                    size, offset = -(-(vector.size + (vector.op == TOP_K)) // _ALIGNMENT) * _ALIGNMENT, 0
+                    size, offset = -(-(vector.size + (vector.op == TOP_K)) // LINE_WORDS) * LINE_WORDS, 0
                     for low, high in sorted(live.values()):
                         if offset + size > low:
                             offset = high

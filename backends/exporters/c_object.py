@@ -6,7 +6,7 @@ import numpy as np
 from llvmlite import ir
 
 from icosa.backends import targets
-from icosa.backends.emitter.code import ALIGNMENT, Code, Memory, Operand, Value, Variable
+from icosa.backends.emitter.code import ALIGNMENT, LINE_WORDS, Code, Memory, Operand, Value, Variable
 from icosa.backends.emitter.entry import ENTRY, emit_entry, entry_code
 from icosa.backends.emitter.step import Plan
 from icosa.backends.engine import RANDOM, UNDECIDED, Mode, seeded_state
@@ -36,7 +36,7 @@ class _Interface:
     @property
     def work_words(self) -> int:
         outputs = self.plan.records.outputs.size * bool(self.plan.records.interface.language)
-        return self.plan.schedule.arena_size + outputs + 1 + ALIGNMENT // 4
+        return self.plan.schedule.arena_size + outputs + 1 + LINE_WORDS
 
     def _function(self, verb: str, pointers: int, integers: int, returns: bool = True) -> Code:
         return Code(self.module, self.target.isa, f"{self.name}_{verb}", pointers, integers, returns)

@@ -33,11 +33,8 @@ def _positions_read(node: Node, at: Array) -> Iterator[tuple[Node, Array]]:
             shape = (1,) * (len(index) - len(x.shape)) + x.shape
             yield x, np.ravel_multi_index(index, shape, mode="clip")[:, None]
     elif node.op == "concat":
-        starts = np.cumsum([0] + [x.size for x in node.inputs])
-        joined = node.evaluate(
-            [start + build.positions(x)[None] for start, x in zip(starts, node.inputs, strict=False)]
-        )
-        for start, x in zip(starts, node.inputs, strict=False):
+        starts, joined = build.joined_positions(node)
+        for start, x in zip(starts, node.inputs, strict=True):
             own = joined.flat[at][:, None] - start
             yield x, np.where((own >= 0) & (own < x.size), own, -1)
     elif node.op == "matmul":
