@@ -31,10 +31,13 @@ fair: $(VENV)/installed
 wheels:
 	$(PYTHON) -m pip download --quiet --dest build/wheels --no-deps --only-binary :all: lark capstone
 
+gpu: PYTHON = python3
 gpu:
-	rm -rf build/gpu build/lib
-	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --target build/gpu . $(wildcard build/wheels/*.whl)
-	PYTHONPATH="$(CURDIR)/build/gpu" $(PYTHON) benchmarks/gpu.py "$(or $(OUT),build)/gpu.json"
+	rm -rf build/gpu
+	$(PYTHON) benchmarks/gpu_stage.py build/gpu/source
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --ignore-requires-python \
+		--target build/gpu/site build/gpu/source $(wildcard build/wheels/*.whl)
+	PYTHONPATH="$(CURDIR)/build/gpu/site" $(PYTHON) build/gpu/source/benchmarks/gpu.py "$(or $(OUT),build)/gpu.json"
 
 # Rewrites the generated pages. The rules page keeps its introduction.
 docs: $(VENV)/installed

@@ -5,6 +5,8 @@ Each part has a time limit, and those sum to under 8 minutes. The file is writte
 
 import argparse
 import json
+import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -25,6 +27,7 @@ from icosa.ir import files
 ROOT = Path(__file__).parents[1]
 SANITIZERS = ("memcheck", "racecheck", "initcheck", "synccheck")
 _TESTS, _SANITIZER, _RACE = 130, 80, 200  # seconds
+_KEPT_CHARACTERS = 20_000
 _EXERCISE = """
 import icosa, numpy, sys
 icosa.load(sys.argv[1], "cuda").generate(["def ", "a"], 3, seed=1)
@@ -34,13 +37,22 @@ for path in sys.argv[2:]:
 
 
 def _run(seconds: int, *command: str | Path) -> dict[str, Any]:
-    start = time.perf_counter()
-    try:
-        done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=seconds, check=False)
-        passed, said = done.returncode == 0, done.stdout + done.stderr
-    except (subprocess.TimeoutExpired, OSError) as error:
-        passed, said = False, str(error)
-    return {"passed": passed, "seconds": round(time.perf_counter() - start), "output": said[-4000:]}
+    """Runs a command with a time limit. What it printed is kept even if it is stopped, with all that it started."""
+    start, passed, ending = time.perf_counter(), False, ""
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        unbuffered = os.environ | {"PYTHONUNBUFFERED": "1"}
+        try:
+            process = subprocess.Popen(command, cwd=ROOT, stdout=log, stderr=log, env=unbuffered, process_group=0)
+            passed = process.wait(seconds) == 0
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            ending = f"\nstopped after {seconds} seconds"
+        except OSError as error:
+            ending = str(error)
+        log.seek(0)
+        output = log.read()[-_KEPT_CHARACTERS:] + ending
+    return {"passed": passed, "seconds": round(time.perf_counter() - start), "output": output}
 
 
 def _sanitize(folder: Path) -> dict[str, Any]:
@@ -48,7 +60,9 @@ def _sanitize(folder: Path) -> dict[str, Any]:
     for name, kind in (("static", nn.RoutedLinear), ("top-k", nn.TopKLinear)):
         icosa.compile(kind(1024, 2048), folder / name, policy="integer")
     program = [sys.executable, "-c", _EXERCISE, *(folder / name for name in ("example", "static", "top-k"))]
-    check = partial(_run, _SANITIZER, "compute-sanitizer", "--error-exitcode", "1", "--tool")
+    # cuda-bindings looks up every driver symbol that it knows, and each miss would count as an error.
+    sanitizer = "compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no"
+    check = partial(_run, _SANITIZER, *sanitizer, "--tool")
     # Records have padding, which is copied to the host and never read.
     options = {tool: ["--check-api-memory-access", "no"] * (tool == "initcheck") for tool in SANITIZERS}
     with ThreadPoolExecutor() as pool:
@@ -69,6 +83,7 @@ def _race(folder: Path) -> None:
 
 
 def main() -> None:
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the many processes that this starts
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
     parser.add_argument("--race", action="store_true", help=argparse.SUPPRESS)
@@ -84,11 +99,12 @@ def main() -> None:
         found.update(parts)
         files.write_atomically(arguments.output, json.dumps(found, indent=1).encode())
 
-    record(tests=_run(_TESTS, sys.executable, "-m", "pytest", "-m", "device", "--numprocesses", "8", "--tb", "short"))
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+    with tempfile.TemporaryDirectory() as name, ThreadPoolExecutor() as pool:
+        pytest = sys.executable, "-m", "pytest", "-m", "device", "--numprocesses", "10", "--tb", "short"
+        folder, tests = Path(name), pool.submit(_run, _TESTS, *pytest)
         icosa.compile(ROOT / "examples" / "bytelm" / "checkpoint", folder / "example", policy="integer")
         record(sanitizers=_sanitize(folder))
+        record(tests=tests.result())
         record(benchmark=_run(_RACE, sys.executable, __file__, folder, "--race"))
         record(**(json.loads((folder / "race.json").read_text()) if (folder / "race.json").exists() else {}))
     passed = all(part["passed"] for part in (found["tests"], found["benchmark"], *found["sanitizers"].values()))

@@ -45,6 +45,13 @@ def graphed(step: Step, state: list[torch.Tensor]) -> Call:
     return replay
 
 
+def _compiled(step: Step) -> Step:
+    """Compiles afresh and whole. Past its limit of recompilations, Dynamo would otherwise run eagerly."""
+    torch.compiler.reset()
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
+    return torch.compile(step, dynamic=False, fullgraph=True)
+
+
 def _race(ours: Warm, theirs: dict[str, Call]) -> dict[str, Any]:
     times: Times = medians(
         {"icosa": ours} | {name: Warm(call, 8 * _UNROLLED) for name, call in theirs.items()}, _ROUNDS
@@ -64,7 +71,7 @@ def language_model(artifact: Path) -> list[dict[str, Any]]:
         for streams in (1, 128):
             zeros = [torch.zeros(streams, dtype=torch.int64), *control.zero_states(streams)]
             state = [x.to(DEVICE, torch.bfloat16 if x.is_floating_point() else x.dtype) for x in zeros]
-            steps = {"eager": greedy, "compiled": torch.compile(greedy, dynamic=False)}
+            steps = {"eager": greedy, "compiled": _compiled(greedy)}
             theirs = {name: graphed(step, state) for name, step in steps.items()}
             result = _race(Warm(partial(session.generate, [[10]] * streams, _TOKENS), _TOKENS), theirs)
             speed = streams * 1e6 / result["microseconds"]["icosa"]

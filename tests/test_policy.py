@@ -6,7 +6,6 @@ import sys
 import tomllib
 from pathlib import Path
 
-import jsonschema
 import numpy as np
 import pytest
 import torch
@@ -117,7 +116,7 @@ def test_sarif_follows_the_schema(lint, monkeypatch):
     schema = next(Path("build/sarif").rglob("sarif-2.1.0-rtm.5.json"), None) or pytest.skip(
         ".ci/run fetches the schema"
     )
-    jsonschema.validate(log, json.loads(schema.read_bytes()))
+    pytest.importorskip("jsonschema").validate(log, json.loads(schema.read_bytes()))
 
 
 @pytest.fixture(scope="module")
