@@ -12,7 +12,7 @@ from icosa.backends.objects import ARM, RISCV, X86, ObjectFile
 
 ALLOWED, COUNTED = "allowed", "counted"
 FLOAT, MULTIPLIER, UNKNOWN = "float-at-serving", "multiplier-at-serving", "unverified"
-Instruction = tuple[str, str]  # opcode, operands
+type Instruction = tuple[str, str]  # opcode, operands
 
 
 def _patterns(**verdicts: str) -> list[tuple[str, re.Pattern[str]]]:
@@ -84,7 +84,7 @@ class Audit:
     violations: Counter[tuple[str, str]] = field(default_factory=Counter)  # by rule and opcode
     multiplies: int = 0  # that a policy allowed
 
-    def with_multiplier(self) -> "Audit":
+    def with_multiplier(self) -> Audit:
         """The same, where a multiply of two integers is allowed. Dividing and summing products still are not."""
         plain = Counter({key: n for key, n in self.violations.items() if _PLAIN_MULTIPLY.fullmatch(key[1])})
         return replace(self, violations=self.violations - plain, multiplies=plain.total())

@@ -17,7 +17,7 @@ from icosa.ir.types import Array, Bounds, Shape
 RANDOM = ".random"  # the sampler's four words, which travel with the state
 INVALID = ".invalid"  # a word there that becomes non-zero when a float input is not finite
 UNDECIDED = -1  # a token that the sampler is to choose
-Results = Mapping[str, tuple[np.dtype[Any], Shape]]
+type Results = Mapping[str, tuple[np.dtype[Any], Shape]]
 _SEED_WORDS, _SEED_ROUNDS = (0x243F6A88, 0x13198A2E), 32
 
 
@@ -90,7 +90,7 @@ class Records:
     interface: Interface
 
     @staticmethod
-    def of(program: Program) -> "Records":
+    def of(program: Program) -> Records:
         states = {x.name: x.shape for x in program.states}
         return Records(
             Record({x.name: x.shape for x in program.inputs if x.name not in states}),

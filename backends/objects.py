@@ -32,7 +32,7 @@ class ObjectFile:
     architecture: str
 
     @staticmethod
-    def of_elf(content: bytes) -> "ObjectFile":
+    def of_elf(content: bytes) -> ObjectFile:
         if not (architecture := _MACHINES.get(int.from_bytes(content[18:20], "little"))):
             raise IcosaError("this object file is not for x86-64, AArch64, RISC-V or CUDA")
         return ObjectFile(content, architecture)
@@ -44,7 +44,7 @@ class ObjectFile:
         try:
             start, size, count = struct.unpack_from(header, self.content)
             found = [struct.unpack_from(entry, self.content, start + size * number) for number in range(count)]
-        except (struct.error, OverflowError):
+        except struct.error, OverflowError:
             raise IcosaError("this object file is truncated or damaged") from None
         return [_Section(kind, flags, self.content[at : at + size], link) for kind, flags, at, size, link in found]
 

@@ -43,7 +43,7 @@ class Target:
     needs: tuple[str, ...] = ()  # features of the host
     isa: Isa = field(default_factory=Isa)
 
-    def multiplying(self) -> "Target":
+    def multiplying(self) -> Target:
         """The same target, with products by its multiplier if it has one."""
         return self if self.architecture == RISCV else replace(self, isa=replace(self.isa, multiplies=True))
 

@@ -16,7 +16,7 @@ from icosa import nn
 
 DEVICE, MAP_WIDTH, BATCHES = "cuda", 8192, (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _UNROLLED, _TOKENS, _MAP_STEPS, _ROUNDS, _INT4_GROUP = 32, 2048, 256, 7, 128
-Step = Callable[..., tuple[torch.Tensor, ...]]
+type Step = Callable[..., tuple[torch.Tensor, ...]]
 
 
 def graphed(step: Step, state: list[torch.Tensor]) -> Call:

@@ -13,8 +13,8 @@ from timing import Call
 from icosa import nn
 from icosa.nn.base import Stateful
 
-Value = Any  # a peer's handle on a tensor: a matrix with a row for each stream or position, or a list of row numbers
-Built = tuple[Call, Callable[[], Sequence[np.ndarray]]]  # the call, and what reads its last scores and tokens
+type Value = Any  # a peer's tensor: a matrix with a row for each stream or position, or a list of row numbers
+type Built = tuple[Call, Callable[[], Sequence[np.ndarray]]]  # the call, and what reads its last scores and tokens
 _DISTINCT_ROWS = 256
 
 

@@ -22,7 +22,7 @@ _OPTIONS = {"aot_inductor.allow_stack_allocation": True, "assert_indirect_indexi
 
 
 class _Module(torch.nn.Module):
-    def __init__(self, graph: "TorchGraph") -> None:
+    def __init__(self, graph: TorchGraph) -> None:
         super().__init__()
         self.graph = graph
 

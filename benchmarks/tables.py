@@ -8,7 +8,7 @@ from peers import best_settings
 from timing import Times
 
 COLUMNS = ("Work", "At equal", "icosa", "Fastest peer", "Its speed", "Ratio", "Target", "Other peers")
-Cells = dict[str, str]
+type Cells = dict[str, str]
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,9 @@ _SAMPLE_SECONDS = 0.004
 _SWEPT_BYTES = 128 << 20  # several times a last-level cache
 CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
 
-Call = Callable[[], object]
-Sampler = Callable[[], float]  # takes one sample, in microseconds a unit of work
-Times = dict[str, float]
+type Call = Callable[[], object]
+type Sampler = Callable[[], float]  # takes one sample, in microseconds a unit of work
+type Times = dict[str, float]
 
 
 def _pin(chosen: Sequence[int]) -> None:

@@ -67,14 +67,14 @@ _TARGETS = "x86-64-v4, x86-64-v3, x86-64, aarch64, rv32i, or a GPU such as sm_90
 _COLOURS = {"error[": "bold red", "warning[": "bold yellow", "waived[": "bold cyan"}
 
 
-def _working(doing: str) -> "Status":
+def _working(doing: str) -> Status:
     """Shows progress on a terminal, and nothing elsewhere."""
     from rich.console import Console
 
     return Console(stderr=True).status(doing)
 
 
-def _show(report: "Report", style: str = "text") -> None:
+def _show(report: Report, style: str = "text") -> None:
     if style == "html":
         print(report.to_html().encode("ascii", "xmlcharrefreplace").decode())  # type: ignore[attr-defined]
     elif style != "text":
@@ -130,7 +130,7 @@ def compile_(
 
     It checks the rules, lowers to integers and measures the export gap.
     """
-    from icosa.reports import Report, RuleError
+    from icosa.reports import RuleError
 
     options: dict[str, Any] = {"data": data, "sheet": sheet, "policy": policy, "strict": strict, "snap": snap}
     options |= {"calibration": calibration, "fresh": fresh, "mantissa_bits": mantissa_bits, "activations": activations}
@@ -157,7 +157,7 @@ def ir(
     sys.stdout.write(text)
 
 
-def _generate(session: "icosa.Session", prompt: str, tokens: int, seed: int | None) -> None:
+def _generate(session: icosa.Session, prompt: str, tokens: int, seed: int | None) -> None:
     seconds, pending, start = 0.0, prompt, time.perf_counter()
     for text in session.stream(prompt, tokens, seed):
         seconds += time.perf_counter() - start

@@ -44,7 +44,7 @@ def _disc(axes: Array, pairs: int) -> Iterator[str]:
 def _histogram(axes: Array) -> Iterator[str]:
     counts = np.histogram(uniformity.pair_angles(axes), _BINS, (0, np.pi / 2))[0]
     density = np.sin((np.arange(10 * _BINS) + 0.5) * np.pi / (20 * _BINS)) ** (axes.shape[1] - 2)
-    shares, density = counts / max(counts.sum(), 1), 10 * density / density.sum()
+    shares, density = counts / max(int(counts.sum()), 1), 10 * density / density.sum()
     scale, width = 300 / max(shares.max(), density.max()), 360 / _BINS
     for i, height in enumerate(shares * scale):
         yield f'<path d="M{420 + i * width} 405v-{height:.1f}h{width - 1}V405" fill="{_GREY}"/>'

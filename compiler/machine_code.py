@@ -49,7 +49,7 @@ def audited_binary(artifact: Artifact, target: Target, threads: int = 1) -> Bina
     return cache.cached(f"{artifact.program_hash} {target.name} {target.isa} {threads}", make)
 
 
-def _device() -> "Device":
+def _device() -> Device:
     from icosa.runtime_cuda.driver import Device
 
     device = Device()

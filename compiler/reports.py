@@ -216,7 +216,7 @@ class CompileReport(Report):
 
 
 class AuditReport(Report):
-    def __init__(self, target: str, audits: list["Audit"]) -> None:
+    def __init__(self, target: str, audits: list[Audit]) -> None:
         self.target, self.audits = target, audits
         self.findings = load_policy().judge(
             Finding(rule, f"the {audit.form} for {target} has {count} of {opcode}")

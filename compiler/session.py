@@ -21,7 +21,7 @@ from icosa.ir.types import Array
 from icosa.machine_code import start_engine
 from icosa.text import Text
 
-Prompt = str | Sequence[int]
+type Prompt = str | Sequence[int]
 
 
 class SaturationWarning(UserWarning):

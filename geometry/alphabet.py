@@ -22,7 +22,7 @@ class Blocks(NamedTuple):
     e: NDArray[Any]
 
     @staticmethod
-    def of(codes: NDArray[Any]) -> "Blocks":
+    def of(codes: NDArray[Any]) -> Blocks:
         return Blocks(codes & 127, codes >> 7 & 127, codes >> 14 & 3, codes >> 16)
 
     def codes(self) -> NDArray[np.uint32]:

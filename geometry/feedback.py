@@ -14,7 +14,7 @@ from icosa.geometry import icosians
 from icosa.geometry.alphabet import MAX_SHIFT, ZERO, Blocks
 from icosa.geometry.snap import GAIN_BITS, Snap, SnappedMap, encoded, normalised
 
-Array = NDArray[Any]
+type Array = NDArray[Any]
 _PANEL = 16  # blocks whose errors are passed on in one matrix product
 _DAMPING = 0.01
 

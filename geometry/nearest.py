@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from icosa.geometry import icosians
 from icosa.geometry.alphabet import ZERO, Blocks
 
-Array = NDArray[Any]
+type Array = NDArray[Any]
 
 
 def _best(scores: Array) -> tuple[Array, Array]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from icosa.geometry import icosians
 
-Array = NDArray[Any]
+type Array = NDArray[Any]
 THRESHOLD = -0.9
 _TIE = 1e-14  # what rounding may leave between cosines that are equal
 _COSINES = 1 << 17  # held at a time, so that they stay in the cache

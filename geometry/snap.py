@@ -10,7 +10,7 @@ from icosa.geometry import icosians
 from icosa.geometry.alphabet import MAX_SHIFT, ZERO, ZERO_BLOCK, Blocks, pair
 from icosa.geometry.nearest import nearest, nearest_icosian
 
-Array = NDArray[Any]
+type Array = NDArray[Any]
 METHODS = ("nearest", "greedy", "single", "direction")
 GAIN_BITS = 3  # of an output's scale, beside its exponent
 _CHUNK = 1 << 13  # blocks at a time, so that the work stays in cache

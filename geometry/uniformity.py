@@ -1,7 +1,5 @@
 """How evenly a codebook's axes are spread, against exact baselines and against chance."""
 
-from __future__ import annotations  # naming np.random would load it at every start
-
 import math
 from typing import Any, NamedTuple
 

@@ -98,11 +98,11 @@ class Artifact:
         files.write_atomically(path, self.to_bytes())
 
     @staticmethod
-    def load(path: files.PathLike) -> "Artifact":
+    def load(path: files.PathLike) -> Artifact:
         return Artifact.from_bytes(files.mapped(path), str(path))
 
     @staticmethod
-    def from_bytes(content: bytes | memoryview, name: str) -> "Artifact":
+    def from_bytes(content: bytes | memoryview, name: str) -> Artifact:
         stamp = _CHECKSUM.search(bytes(content[:STAMP_BYTES]))
         if not stamp:
             raise IcosaError(f"{name} is not an icosa artifact, or its header is damaged")

@@ -10,7 +10,7 @@ from icosa.ir.graph import CONST, Node, Program, ancestors
 from icosa.ir.ops import OPS
 from icosa.ir.types import F32, Array
 
-Function = Callable[[Array], Array]
+type Function = Callable[[Array], Array]
 
 
 def chain_sources(program: Program) -> dict[Node, Node]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from icosa.ir.errors import IcosaError
 
-PathLike = str | os.PathLike[str]
+type PathLike = str | os.PathLike[str]
 _POINTER = b"version https://git-lfs"
 
 
@@ -34,7 +34,7 @@ def mapped(path: PathLike) -> memoryview:
     try:
         with Path(path).open("rb") as file:
             return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    except (OSError, ValueError):  # it is missing, empty or a pipe
+    except OSError, ValueError:  # it is missing, empty or a pipe
         return memoryview(read_bytes(path))
 
 

@@ -1,7 +1,5 @@
 """Nodes and programs. A node is an op and the one value that it gives; nodes are never changed once built."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections import defaultdict
@@ -154,7 +152,7 @@ class Node:
         return make("less", other, self)
 
 
-Operand = Node | int | float
+type Operand = Node | int | float
 
 
 def constant(value: Any, name: str = "", dtype: str | None = None) -> Node:

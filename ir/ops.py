@@ -18,8 +18,8 @@ from icosa.ir.errors import IRError
 from icosa.ir.types import F32, I32, ICOSIAN, LIMIT, Array, Attributes, Bounds, Share, Type
 
 ELEMENTWISE, LAYOUT, OTHER = "elementwise", "layout", "other"
-Types = Sequence[Type]
-Ranges = Sequence[Bounds]
+type Types = Sequence[Type]
+type Ranges = Sequence[Bounds]
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,7 @@ class Port:
         if not self.is_float:
             return integers[self.name].astype(np.int64)
         with np.errstate(over="ignore"):
-            return np.asarray(np.ldexp(integers[self.name], integers[self.name + EXPONENT], dtype=float), np.float32)
+            return np.asarray(np.ldexp(integers[self.name].astype(float), integers[self.name + EXPONENT]), np.float32)
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Interface:
     states: dict[str, Port]
 
     @staticmethod
-    def of(program: Program) -> "Interface":
+    def of(program: Program) -> Interface:
         def ports(nodes: Mapping[str, Node]) -> dict[str, Port]:
             names = (name for name in nodes if not name.endswith((EXPONENT, SATURATED)))
             shells = {name: placeholder(name, nodes[name].type, nodes[name].proven) for name in names}

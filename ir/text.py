@@ -125,7 +125,7 @@ def _parser() -> lark.Lark:
     return lark.Lark(grammar, parser="lalr", transformer=_Leaves())
 
 
-Weights = Callable[[str, Type], Array]
+type Weights = Callable[[str, Type], Array]
 
 
 def _operand(item: Any, scope: Mapping[str, Node]) -> Node:

@@ -13,10 +13,10 @@ F32, I32, ICOSIAN = "f32", "i32", "icosian"
 MAX_ELEMENTS = 1 << 29
 LIMIT = (1 << 30) - 1  # a value within this bound can be negated, and added to another, in 32 bits
 
-Array = NDArray[Any]
-Shape = tuple[int, ...]
-Attributes = Mapping[str, Any]
-Bounds = tuple[int, int]
+type Array = NDArray[Any]
+type Shape = tuple[int, ...]
+type Attributes = Mapping[str, Any]
+type Bounds = tuple[int, int]
 
 
 class _TypeFields(NamedTuple):
@@ -28,7 +28,7 @@ class _TypeFields(NamedTuple):
 class Type(_TypeFields):
     __slots__ = ()
 
-    def __new__(cls, dtype: str, shape: Iterable[int]) -> "Type":
+    def __new__(cls, dtype: str, shape: Iterable[int]) -> Type:
         sizes = tuple(map(int, shape))
         self = super().__new__(cls, dtype, sizes, math.prod(sizes))
         if dtype not in (F32, I32, ICOSIAN) or min(sizes, default=0) < 0:

@@ -71,7 +71,7 @@ class Recurrence(Stateful):
 
     def sequence(self, x: Tensor) -> Tensor:
         rate, value, out = x.to(torch.promote_types(x.dtype, torch.float32)).chunk(3, -1)
-        states: Tensor = _Scan.apply(self.gate(rate), value)  # type: ignore[no-untyped-call]
+        states: Tensor = _Scan.apply(self.gate(rate), value)
         return self.gate(out) * states
 
     def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:

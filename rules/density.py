@@ -22,7 +22,7 @@ class Threshold(NamedTuple):
     share: float
 
     @staticmethod
-    def of(settings: Mapping[str, float]) -> "Threshold":
+    def of(settings: Mapping[str, float]) -> Threshold:
         return Threshold(settings["dense-terms"], settings["dense-share"])
 
     def is_dense(self, terms: int, part: int, whole: int) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 from icosa.ir.ops import OPS
 from icosa.ir.types import Array
 
-Function = Callable[[Array], Array]
+type Function = Callable[[Array], Array]
 WINDOW = np.linspace(-6, 6, 49)
 EXPONENTIAL = "an exponential"
 _HOPELESS = 0.1  # a coarse fit worse than this is not refined

@@ -122,11 +122,11 @@ class Sheet:
     fields: dict[str, Any]  # by `section.field`
 
     @staticmethod
-    def load(path: files.PathLike) -> "Sheet":
+    def load(path: files.PathLike) -> Sheet:
         return Sheet.parse(files.read_text(path), path)
 
     @staticmethod
-    def parse(text: str, path: files.PathLike) -> "Sheet":
+    def parse(text: str, path: files.PathLike) -> Sheet:
         defaults = {f"{section}.{name}": x for section, fields in _FIELDS.items() for name, (x, _) in fields.items()}
         fields = dict(defaults)
         try:

@@ -22,7 +22,7 @@ class DeviceArray:
     shape: Shape
 
     @staticmethod
-    def allocate(device: Device, dtype: np.dtype[Any], shape: Shape) -> "DeviceArray":
+    def allocate(device: Device, dtype: np.dtype[Any], shape: Shape) -> DeviceArray:
         """It owns its memory, so it outlives the session that made it."""
         own = device.sibling()
         try:
@@ -35,7 +35,7 @@ class DeviceArray:
         return array
 
     @staticmethod
-    def borrow(device: Device, name: str, value: Any) -> "DeviceArray | None":
+    def borrow(device: Device, name: str, value: Any) -> DeviceArray | None:
         """A view of another library's array, once that library's work has finished. None if it is on no GPU."""
         interface = getattr(value.detach() if hasattr(value, "detach") else value, "__cuda_array_interface__", None)
         if interface is None:

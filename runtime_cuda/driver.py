@@ -23,7 +23,7 @@ _CAUSES = {
     "CUDA_ERROR_INVALID_IMAGE": _OLD_DRIVER,
     "CUDA_ERROR_NO_BINARY_FOR_GPU": _OLD_DRIVER,
 }
-Rows = tuple[int, int]  # an address, and the bytes from one row to the next
+type Rows = tuple[int, int]  # an address, and the bytes from one row to the next
 
 
 class Kernel(NamedTuple):
@@ -55,7 +55,7 @@ class Device:
         self._api = bindings()
         try:
             self._call("cuInit", 0)
-        except (RuntimeError, OSError):
+        except RuntimeError, OSError:
             raise IcosaError(f"{_NO_GPU}, and no driver for one is installed") from None
         self._device = self._call("cuDeviceGet", 0)
         capability = self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR")
@@ -183,7 +183,7 @@ class Device:
             self._api.cuDevicePrimaryCtxRelease(self._device)
             self._context, self._owned = None, {}
 
-    def sibling(self) -> "Device":
+    def sibling(self) -> Device:
         """The same GPU, for things that outlive this object's."""
         other = copy.copy(self)
         other._context, other._owned, other._sizes = None, {}, {}

@@ -1,7 +1,5 @@
 """A thin typed layer over llvmlite. It offers integers only, and no operator that multiplies or divides them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -184,7 +182,7 @@ class Value:
         return self._new("shuffle_vector", self.raw, (other or self).raw, self.code.vector(order).raw)
 
 
-Operand = Value | int
+type Operand = Value | int
 
 
 def joined(parts: Sequence[Value]) -> Value:

@@ -24,7 +24,7 @@ _UNROLLED = 9  # a reduction of up to this many values, in several rows, is done
 class Vector:
     op: str
     size: int
-    operands: list["View"] = field(default_factory=list)
+    operands: list[View] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
     in_memory: bool = False  # it cannot be left in a register, or fused away
 
@@ -48,7 +48,7 @@ class View:
     def size(self) -> int:
         return self.vector.size if self.index is None else self.index.size
 
-    def moved(self, shape: Shape, move: Callable[[Array], Array]) -> "View":
+    def moved(self, shape: Shape, move: Callable[[Array], Array]) -> View:
         index = move((np.arange(self.size) if self.index is None else self.index).reshape(shape)).ravel()
         return View(self.vector, None if np.array_equal(index, np.arange(self.vector.size)) else index)
 

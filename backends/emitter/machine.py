@@ -5,11 +5,11 @@ from contextlib import contextmanager
 
 from icosa.backends.emitter.code import Code, Memory, Value, Variable, joined
 
-Body = Callable[[Value, int], None]  # given a position and how many lanes start there
-Term = Callable[[Value, int], Value]
-Combine = Callable[[Value, Value], Value]
-Sizes = tuple[int, int]  # words of working memory, and of state
-Stream = tuple[Value, Memory, Memory]
+type Body = Callable[[Value, int], None]  # given a position and how many lanes start there
+type Term = Callable[[Value, int], Value]
+type Combine = Callable[[Value, Value], Value]
+type Sizes = tuple[int, int]  # words of working memory, and of state
+type Stream = tuple[Value, Memory, Memory]
 
 
 class Machine:
@@ -32,7 +32,7 @@ class Machine:
             yield row
 
     @contextmanager
-    def passes(self, count: int) -> Iterator[tuple["Machine", Value]]:
+    def passes(self, count: int) -> Iterator[tuple[Machine, Value]]:
         """Pieces of one row of a map, each with the machine that does it."""
         with self.code.loop(count) as number:
             yield self, number
@@ -60,7 +60,7 @@ class Machine:
         yield
 
     @contextmanager
-    def rows(self, count: int, size: int) -> Iterator[tuple["Machine", Value, Value]]:
+    def rows(self, count: int, size: int) -> Iterator[tuple[Machine, Value, Value]]:
         """For each of `count` rows: the machine that works on it, its number and its first position."""
         if count == 1:
             yield self, self.code.index(0), self.code.index(0)

@@ -13,7 +13,7 @@ from icosa.geometry.alphabet import ZERO_BLOCK
 from icosa.ir.graph import Node
 from icosa.ir.types import Array
 
-AddConstant = Callable[[Array], Memory]
+type AddConstant = Callable[[Array], Memory]
 BIAS = 1 << 15  # that keeps the lower of two 16-bit sums in a word from borrowing
 
 

@@ -23,7 +23,7 @@ from icosa.ir.graph import Node
 from icosa.ir.kernel import RUN, TABLE_SIZE
 from icosa.ir.types import Array
 
-Locate = Callable[[Value], tuple[Memory, Memory]]
+type Locate = Callable[[Value], tuple[Memory, Memory]]
 COSETS = TABLE_SIZE // 4  # the last is zero
 ENTRY = 8  # bytes
 _BOTH = 0x10001  # a one in each half

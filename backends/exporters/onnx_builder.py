@@ -4,8 +4,6 @@ ONNX shifts only unsigned types. So an integer is held as int32, as uint32 if it
 two's complement, and stays in the type of its last op until another needs a cast.
 """
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from icosa.ir.graph import Node, make
 from icosa.ir.types import Type
@@ -74,14 +74,11 @@ def normal_axis(axis: int, rank: int) -> int:
     return axis % rank
 
 
-Converter = Callable[[Call], Node | Sequence[Any]]
+type Converter = Callable[[Call], Node | Sequence[Any]]
 CONVERTERS: dict[str, Converter] = {}
 
 
-Registered = TypeVar("Registered", bound=Converter)
-
-
-def converts(*ops: str) -> Callable[[Registered], Registered]:
+def converts[Registered: Converter](*ops: str) -> Callable[[Registered], Registered]:
     """An op outside the standard domain is named `domain::op`."""
 
     def register(converter: Registered) -> Registered:

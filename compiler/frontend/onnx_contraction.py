@@ -26,7 +26,7 @@ class _Term(NamedTuple):
         sizes = [math.prod(self.node.shape[self.labels.index(label)] for label in group) for group in groups]
         return build.reshape(build.transpose(self.node, *order), *sizes)
 
-    def diagonal(self) -> "_Term":
+    def diagonal(self) -> _Term:
         """With one axis for each label, where a label is repeated."""
         labels = list(dict.fromkeys(self.labels))
         if len(labels) == len(self.labels):
@@ -34,7 +34,7 @@ class _Term(NamedTuple):
         index = np.einsum(build.positions(self.node), list(map(labels.index, self.labels)), list(range(len(labels))))
         return _Term(build.select_elements(self.node, index), labels)
 
-    def summed(self, needed: Sequence[Hashable]) -> "_Term":
+    def summed(self, needed: Sequence[Hashable]) -> _Term:
         """Without the labels that nothing needs, and without unit axes, which only broadcast."""
         node = build.reduce_sum(self.node, [axis for axis, label in enumerate(self.labels) if label not in needed])
         kept = [(label, n) for label, n in zip(self.labels, node.shape, strict=True) if n != 1]

@@ -75,5 +75,5 @@ def evaluate_constants(node: onnx.NodeProto, operands: Sequence[Any], opset: int
     name = max(filter(None, operands), key=lambda x: x.size, default=constant(0)).name
     try:
         return [constant(result, name) for result in ReferenceEvaluator(node, opsets={"": opset}).run(None, feeds)]
-    except (RuntimeError, TypeError, ValueError, ImportError):
+    except RuntimeError, TypeError, ValueError, ImportError:
         return None

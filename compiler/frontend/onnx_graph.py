@@ -34,8 +34,8 @@ from icosa.ir.types import F32, Location, Shape, Type
 MAX_NESTING = 32
 MAX_NODES = 2_000_000  # once functions and loops are expanded
 _MALFORMED = (IRError, ValueError, IndexError, TypeError, KeyError, AttributeError, ZeroDivisionError)
-Scope = MutableMapping[str, Any]
-Opsets = Mapping[str, int]
+type Scope = MutableMapping[str, Any]
+type Opsets = Mapping[str, int]
 
 
 @dataclass(frozen=True)

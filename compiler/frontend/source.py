@@ -21,7 +21,7 @@ from icosa.ir.types import Array, Shape
 
 IR_SUFFIXES = (".ir", ".txt")
 HUB = "hf:"
-Trial = tuple[dict[str, Array], list[Array]]  # inputs, and what the module gave for them
+type Trial = tuple[dict[str, Array], list[Array]]  # inputs, and what the module gave for them
 _STAND_IN_SIZE = 16  # of a dynamic axis other than the batch, when the model is only being read
 
 

@@ -133,7 +133,7 @@ def _trace(module: torch.nn.Module, tensors: tuple[torch.Tensor, ...]) -> torch.
         shapes = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
         for x in doubled:
             shapes[x] = {0: torch.export.Dim.DYNAMIC} if x.ndim else {}
-        return torch.export.export(module, doubled, dynamic_shapes=shapes)  # type: ignore[arg-type]
+        return torch.export.export(module, doubled, dynamic_shapes=shapes)
     with contextlib.suppress(Exception), torch.no_grad():  # one row stands for any batch, if rows are independent
         rows = tuple(x[:1] for x in tensors)
         torch.testing.assert_close(module(*rows), tree_map(lambda y: y[:1], module(*tensors)), rtol=1e-3, atol=1e-4)

@@ -4,8 +4,6 @@ Nothing here is calibrated. Exponents are found at run time, and every shift tha
 ranges, so no input can saturate this arithmetic.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field

@@ -16,8 +16,8 @@ from icosa.measure.rows import Rows
 from icosa.pipeline import Pipeline
 
 _TRIAL_ROWS, _TRIAL_TOLERANCE = 8, 0.03  # wide enough for a module in bfloat16
-Arrays = dict[str, Array]
-Step = Callable[[Arrays], Arrays]  # over a leading axis of streams
+type Arrays = dict[str, Array]
+type Step = Callable[[Arrays], Arrays]  # over a leading axis of streams
 _BATCH, _VALUES = 64, 1 << 26  # the most streams, and values, at a time
 
 

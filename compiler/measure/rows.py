@@ -16,7 +16,7 @@ from icosa.ir.ports import Interface
 from icosa.ir.types import Array, Shape
 from icosa.text import Text
 
-DataLike = files.PathLike | Mapping[str, Any]
+type DataLike = files.PathLike | Mapping[str, Any]
 LABELS = "labels"
 FEWEST_TO_CALIBRATE = 32
 WINDOW, WINDOWS = 512, 64  # text is scored on this many evenly spaced windows, each from zero state
@@ -38,7 +38,7 @@ class Data:
     text: Text
 
     @staticmethod
-    def load(data: DataLike, text: Text) -> "Data":
+    def load(data: DataLike, text: Text) -> Data:
         if isinstance(data, Mapping):
             return Data({name: arrays.as_numbers(name, value) for name, value in data.items()}, text)
         if not isinstance(data, str | os.PathLike):
@@ -61,7 +61,7 @@ class Data:
                 digest.update(f"{name}{array.shape}".encode() + arrays.as_numbers(name, array).astype("<f4").tobytes())
         return digest.hexdigest()
 
-    def split(self, interface: Interface) -> tuple["Data | None", "Data"]:
+    def split(self, interface: Interface) -> tuple[Data | None, Data]:
         """A quarter to calibrate on, and the rest. Too little data is all kept for evaluation."""
         if isinstance(self.content, str):
             cut = len(self.content) // 4
@@ -82,7 +82,7 @@ class Data:
         )
         return first, second
 
-    def overlaps(self, other: "Data", interface: Interface) -> bool:
+    def overlaps(self, other: Data, interface: Interface) -> bool:
         """Whether a tenth of the rows or windows that would be used here are in `other` too."""
         if isinstance(self.content, str) and isinstance(other.content, str):
             starts = np.linspace(0, max(0, len(self.content) - WINDOW), WINDOWS).astype(int)

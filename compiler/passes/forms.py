@@ -72,12 +72,12 @@ class Form:
     bias: Array | None = None
 
     @staticmethod
-    def identity(shape: Shape) -> "Form":
+    def identity(shape: Shape) -> Form:
         base = np.arange(np.prod(shape, dtype=int)).reshape(shape)
         return Form(np.zeros_like(base), base, _first_element(base.size))
 
     @staticmethod
-    def joined(forms: Sequence["Form"], axis: int) -> "Form":
+    def joined(forms: Sequence[Form], axis: int) -> Form:
         starts = np.cumsum([0] + [form.matrix.shape[0] for form in forms])
         biases = [np.broadcast_to(0.0, form.base.shape) if form.bias is None else form.bias for form in forms]
         return Form(
@@ -87,17 +87,17 @@ class Form:
             np.concatenate(biases, axis) if any(form.bias is not None for form in forms) else None,
         )
 
-    def moved(self, move: Callable[[Array], Array]) -> "Form":
+    def moved(self, move: Callable[[Array], Array]) -> Form:
         return Form(move(self.pattern), move(self.base), self.matrix, None if self.bias is None else move(self.bias))
 
-    def spread(self, shape: Shape) -> "Form":
+    def spread(self, shape: Shape) -> Form:
         return self.moved(lambda array: np.broadcast_to(array, shape))
 
-    def shifted(self, amounts: Array) -> "Form":
+    def shifted(self, amounts: Array) -> Form:
         bias = amounts if self.bias is None else self.bias + amounts
         return Form(self.pattern, self.base, self.matrix, np.broadcast_to(bias, self.base.shape))
 
-    def scaled(self, factors: Array) -> "Form":
+    def scaled(self, factors: Array) -> Form:
         form = self.spread(np.broadcast_shapes(self.base.shape, factors.shape))
         values = np.broadcast_to(factors, form.base.shape)
         first, inverse = classes(np.stack([form.pattern.ravel(), _bits(values).ravel()], 1))
@@ -105,7 +105,7 @@ class Form:
         matrix.data *= values.ravel()[first].repeat(np.diff(matrix.indptr))
         return Form(inverse.reshape(values.shape), form.base, matrix, None if form.bias is None else form.bias * values)
 
-    def contracted(self, weights: Array) -> "Form":
+    def contracted(self, weights: Array) -> Form:
         """`[g, m, k]` values times `[g, k, n]` weights."""
         (groups, rows, inner), columns = self.base.shape, weights.shape[2]
         pattern, base = self.pattern.reshape(-1, inner), self.base.reshape(-1, inner)
@@ -126,16 +126,16 @@ class Form:
             None if self.bias is None else self.bias @ weights,
         )
 
-    def times(self, weights: Array, on_left: bool) -> "Form":
+    def times(self, weights: Array, on_left: bool) -> Form:
         if not on_left:
             return self.contracted(weights)
         return self.moved(np.matrix_transpose).contracted(weights.mT).moved(np.matrix_transpose)
 
-    def summed(self, axes: Sequence[int]) -> "Form":
+    def summed(self, axes: Sequence[int]) -> Form:
         shape = [1 if axis in axes else n for axis, n in enumerate(self.base.shape)]
         rows = self.moved(lambda a: np.moveaxis(a, axes, range(-len(axes), 0)).reshape(1, int(np.prod(shape)), -1))
         return rows.contracted(np.ones((1, rows.base.shape[2], 1), np.float32)).moved(lambda a: a.reshape(shape))
 
-    def plus(self, other: "Form", shape: Shape) -> "Form":
+    def plus(self, other: Form, shape: Shape) -> Form:
         both = Form.joined([form.spread(shape).moved(lambda array: array[None]) for form in (self, other)], 0)
         return both.summed([0]).moved(lambda array: array[0])

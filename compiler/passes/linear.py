@@ -3,8 +3,6 @@
 One cheap pass decides where each linear region starts. A region's `Form` is worked out only when it is asked for.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from functools import partial

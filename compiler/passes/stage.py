@@ -53,7 +53,7 @@ class Stage:
     gridded: bool  # if not, the rows could not be told apart, and all are treated as one
 
     @staticmethod
-    def of(linear: Linear) -> tuple["Stage", Any]:
+    def of(linear: Linear) -> tuple[Stage, Any]:
         """The stage, and its matrix `[outputs, inputs]`."""
         form = linear.form()
         pattern, base = form.pattern.ravel(), form.base.ravel()

@@ -29,7 +29,7 @@ class _Origin:
     gathered: bool = False  # read with an index, and so perhaps different for each sample
     products: int = 0  # each element sums this many weights times that element, or times its block
     pairs: Callable[[], Tensor] | None = None  # for products of two different activations: the positions of both
-    mapped: "tuple[_Origin, Tensor] | None" = None  # for a map's result: its input, and what one output reads of that
+    mapped: tuple[_Origin, Tensor] | None = None  # for a map's result: its input, and what one output reads of that
 
 
 def _fresh(tensor: Tensor, is_weights: bool = False) -> _Origin:
