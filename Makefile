@@ -1,8 +1,10 @@
-PYTHON ?= python3
+VERSION := $(shell cat .python-version)
+PYTHON ?= python$(VERSION)
 VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := geometry ir rules backends runtime_cuda nn
 EXAMPLE := examples/bytelm
+stop = { echo "error: $(1)" >&2; exit 1; }
 
 .PHONY: demo test lint bench fair gpu wheels docs
 
@@ -20,16 +22,18 @@ lint: $(VENV)/installed
 	ln -s "$(CURDIR)"/compiler/* $(PACKAGES:%="$(CURDIR)"/%) build/typed/icosa/
 	MYPYPATH=build/typed $(BIN)/mypy -p icosa
 
-bench: build/bytelm.icosa
+bench: build/bytelm.icosa $(VENV)/installed
 	$(BIN)/python benchmarks/run.py $<
 
 fair: $(VENV)/installed
 	$(BIN)/python benchmarks/fair_test.py
 
-# For a GPU machine with no network, whose own Python has PyTorch and the CUDA tools: `make wheels` here, then
-# `make gpu` there, with build/wheels carried over.
+# For a GPU machine with no network, whose own Python (3.12 or newer) has PyTorch and the CUDA tools: `make wheels`
+# here, then `make gpu` there, with build/wheels carried over.
 wheels:
-	$(PYTHON) -m pip download --quiet --dest build/wheels --no-deps --only-binary :all: lark capstone
+	rm -rf build/wheels
+	$(PYTHON) -m pip download --quiet --dest build/wheels --no-deps --constraint constraints.txt --only-binary :all: \
+		--python-version 3.12 --platform manylinux_2_28_x86_64 --platform manylinux_2_17_x86_64 capstone lark lief
 
 gpu: PYTHON = python3
 gpu:
@@ -47,12 +51,19 @@ docs: $(VENV)/installed
 	$(BIN)/python -m icosa.frontend.coverage > docs/ops.md
 
 .PHONY: build/bytelm.icosa
-build/bytelm.icosa: $(VENV)/installed
+build/bytelm.icosa: $(VENV)/installed-demo
 	mkdir -p build
 	$(BIN)/python $(EXAMPLE)/corpus.py build/heldout.txt
 	$(BIN)/icosa compile $(EXAMPLE)/checkpoint -o $@ --sheet $(EXAMPLE)/sheet.toml --data build/heldout.txt
 
-$(VENV)/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[torch,cuda,hf,dev]"
+$(VENV)/installed-demo: EXTRAS = torch
+$(VENV)/installed: EXTRAS = torch,cuda,hf,dev
+$(VENV)/installed-demo $(VENV)/installed: pyproject.toml constraints.txt .python-version | $(BIN)/python
+	@$(BIN)/python -V | grep -qF "Python $(VERSION)." || $(call stop,$(VENV) is not Python $(VERSION): delete it)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$(EXTRAS)]"
 	touch $@
+
+$(BIN)/python:
+	@$(PYTHON) -V > /dev/null 2>&1 || \
+		$(call stop,$(PYTHON) was not found: get Python $(VERSION) from python.org or with uv python install $(VERSION))
+	$(PYTHON) -m venv $(VENV)

@@ -54,8 +54,9 @@ def test_threads_share_one_streams_wide_maps(tmp_path, many_cores, threads, kind
     x = torch.randn(1, *shape)
     path = served(tmp_path / "m.icosa", kind(*sizes), x)
     expected = icosa.load(path, "reference").run({"x": x}, raw=True)
-    for target in targets.host_targets()[:2]:
-        assert targets.build(Artifact.load(path).program, target, threads).helped
+    for target in targets.host_targets():
+        shares_a_row = target.name != "x86-64"  # the scalar kernel shares only whole rows
+        assert targets.build(Artifact.load(path).program, target, threads).helped == (shares_a_row or len(shape) > 1)
         session = icosa.load(path, threads=threads, target=target.name)
         for _ in range(100):
             np.testing.assert_equal(session.run({"x": x.numpy()}, raw=True), expected)

@@ -91,7 +91,7 @@ class Gathered:
         if read not in self.starts:
             self.starts[read], self.count = self.count, self.count + read.size
         signs = form.matrix.sum(1).astype(np.float64)[form.pattern]
-        shifts = np.append(form.matrix.indices, 0)[form.matrix.indptr[:-1]][form.pattern]
+        shifts = np.pad(form.matrix.indices, (0, 1))[form.matrix.indptr[:-1]][form.pattern]
         return np.asarray((self.starts[read] + form.base + shifts) * signs)
 
 
