@@ -12,7 +12,6 @@ from icosa.backends.objects import ARM, RISCV, X86, ObjectFile
 
 ALLOWED, COUNTED = "allowed", "counted"
 FLOAT, MULTIPLIER, UNKNOWN = "float-at-serving", "multiplier-at-serving", "unverified"
-type Instruction = tuple[str, str]  # opcode, operands
 
 
 def _patterns(**verdicts: str) -> list[tuple[str, re.Pattern[str]]]:
@@ -101,28 +100,18 @@ def _verdict(patterns: list[tuple[str, re.Pattern[str]]], opcode: str) -> str:
     return next((verdict for verdict, pattern in patterns if pattern.fullmatch(opcode)), UNKNOWN)
 
 
-def _leaves_the_program(opcode: str, operands: str, address: int, size: int) -> bool:
-    """A call or jump is indirect, or awaits a linker: its displacement is zero."""
-    if opcode not in ("call", "jmp", "bl", "b"):
-        return False
-    target = re.fullmatch(r"#?(0x[0-9a-f]+|\d+)", operands)
-    unresolved = address if opcode[0] == "b" else address + size
-    return not target or (int(target[1], 0) == unresolved and size >= 4)
-
-
 def audit_object(file: ObjectFile) -> Audit:
     audit, previous, patterns = Audit("machine code"), "", {X86: _X86, ARM: _ARM, RISCV: _RISCV}[file.architecture]
     writers: dict[str, str] = {}
-    for address, size, opcode, operands in file.instructions():
+    for opcode, operands, leaves in file.instructions():
         if opcode == "jalr" and previous == "auipc":  # RISC-V's call of a symbol
             audit.add(opcode, ALLOWED)
         elif opcode == "fneg" and writers.get(operands.split()[-1].partition(".")[0]) in ("movi", "mvni"):
             audit.add(opcode, COUNTED)  # AArch64 makes some constants by flipping the top bit of another
         else:
-            outside = _leaves_the_program(opcode, operands, address, size)
-            audit.add(opcode, FLOAT if outside else _verdict(patterns, opcode))
+            audit.add(opcode, FLOAT if leaves else _verdict(patterns, opcode))
         previous = writers[operands.partition(".")[0]] = opcode
-    audit.violations.update((FLOAT, f"a reference to {name}") for name in file.undefined_symbols())
+    audit.violations.update((FLOAT, f"a reference to {name}") for name in file.contents.undefined)
     return audit
 
 
@@ -134,7 +123,8 @@ def audit_ptx(text: str) -> Audit:
     return audit
 
 
-def _sass_instructions(text: str) -> Iterator[Instruction]:
+def _sass_instructions(text: str) -> Iterator[tuple[str, str]]:
+    """Each one's opcode and operands."""
     for found in re.finditer(r"^\s+/\*[0-9a-f]+\*/\s+(?:@!?\w+\s+)?([^\s;]+)([^;]*);", text, re.MULTILINE):
         yield found[1], found[2]
 

@@ -42,7 +42,8 @@ def _trim(root: Path) -> None:
     for entry in sorted(root.glob("*.icosa-code"), key=lambda entry: -entry.stat().st_mtime):
         total += entry.stat().st_size
         if total > MAX_BYTES:
-            entry.unlink()
+            with suppress(PermissionError):  # Windows keeps an entry that a session has mapped
+                entry.unlink(missing_ok=True)
 
 
 def _read(path: Path) -> Binary | None:

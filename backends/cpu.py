@@ -26,14 +26,24 @@ def usable_threads(wanted: int) -> int:
     return min(wanted, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 
 
+def _loaded(code: bytes, target: Target) -> binding.ExecutionEngine:
+    """Links an object file into this process, for as long as the result lives.
+
+    JITLink is missing on Windows. llvmlite's memory manager keeps code and constants within a 32-bit offset.
+    """
+    jit = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine(target), use_lmm=True)
+    jit.add_object_file(binding.ObjectFileRef.from_data(code))
+    jit.finalize_object()
+    return jit
+
+
 class Cpu(Engine):
     def __init__(self, program: Program, target: Target, binary: Binary, threads: int = 1) -> None:
         super().__init__(program)
-        self._jit = binding.create_lljit_compiler(target_machine(target), use_jit_link=True)
-        builder = binding.JITLibraryBuilder().add_object_img(binary.code).export_symbol(CALL)
-        self._library = (builder.export_symbol(HELP) if binary.helped else builder).link(self._jit, CALL)
-        self._call = ctypes.CFUNCTYPE(None)(self._library[CALL])
-        self._help = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(self._library[HELP]) if binary.helped else None
+        self._jit = _loaded(binary.code, target)
+        address = self._jit.get_function_address
+        self._call = ctypes.CFUNCTYPE(None)(address(CALL))
+        self._help = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(address(HELP)) if binary.helped else None
         self._constants = np.frombuffer(binary.constants, np.int32)
         if self._constants.ctypes.data % ALIGNMENT:  # it was not mapped from the cache
             self._constants = aligned_zeros(len(self._constants))

@@ -1,6 +1,5 @@
 """The targets, and the way from a served program to machine code for each."""
 
-import platform
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -13,7 +12,7 @@ from icosa.backends.emitter.block_kernel import BlockKernel
 from icosa.backends.emitter.code import Code, Isa
 from icosa.backends.emitter.device import emit_device
 from icosa.backends.emitter.flat import Flattened
-from icosa.backends.emitter.host import HELPED_BLOCKS, SHARED_BLOCKS, emit_host
+from icosa.backends.emitter.host import HELPED_BLOCKS, LARGEST_FRAME, SHARED_BLOCKS, emit_host
 from icosa.backends.emitter.machine import Machine
 from icosa.backends.emitter.maps import MapKernel, blocks_read
 from icosa.backends.emitter.neon import NeonKernel, NeonMachine
@@ -73,35 +72,47 @@ def gpu_target(name: str) -> Target:
 
 
 def _host_architecture() -> str:
-    name = platform.machine().lower()
-    return {"amd64": X86, "arm64": ARM}.get(name, name)
+    """This process's own, which under emulation is not the machine's."""
+    name = str(binding.get_process_triple()).partition("-")[0]
+    return ARM if name == "arm64" else name
 
 
 def host_targets() -> list[Target]:
     """The CPU targets that this machine can run, the fastest first."""
     native = [target for target in TARGETS.values() if target.architecture == _host_architecture()]
     if not native:
-        raise IcosaError(f"there is no CPU target for {platform.machine()}: use the reference backend")
+        raise IcosaError(f"there is no CPU target for {_host_architecture()}: use the reference backend")
     return [target for target in native if all(binding.get_host_cpu_features().get(need) for need in target.needs)]
 
 
-def target_machine(target: Target, elf: bool = False) -> binding.TargetMachine:
+def triple(target: Target, exported: bool = False) -> str:
+    """Code for this process follows the host system's conventions. Any other CPU code is ELF."""
+    if target.architecture == PTX:
+        return "nvptx64-nvidia-cuda"
+    if target.architecture == RISCV:
+        return "riscv32-unknown-elf"
+    native = target.architecture == _host_architecture() and not exported
+    return str(binding.get_process_triple()) if native else f"{target.architecture}-unknown-linux-gnu"
+
+
+def target_machine(target: Target, exported: bool = False) -> binding.TargetMachine:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
+    create = binding.Target.from_triple(triple(target, exported)).create_target_machine
     if target.architecture == PTX:
         # At any higher level LLVM forms addresses with mul.wide. ptxas does the optimising.
-        return binding.Target.from_triple("nvptx64-nvidia-cuda").create_target_machine(target.cpu, "+ptx70", opt=0)
+        return create(target.cpu, "+ptx70", opt=0)
     if target.architecture == RISCV:  # for bare metal, where code is not relocated
-        return binding.Target.from_triple("riscv32-unknown-elf").create_target_machine(target.cpu, codemodel="small")
-    native = target.architecture == _host_architecture() and not elf
-    triple = binding.get_process_triple() if native else f"{target.architecture}-unknown-linux-gnu"
-    return binding.Target.from_triple(triple).create_target_machine(target.cpu, opt=2, reloc="pic", codemodel="small")
+        return create(target.cpu, codemodel="small")
+    features = "+reserve-x18" if target.architecture == ARM else ""  # Android, Apple and Windows own that register
+    return create(target.cpu, features, opt=2, reloc="pic", codemodel="small")
 
 
-def generate(text: str, target: Target, elf: bool = False) -> bytes:
+def generate(text: str, target: Target, exported: bool = False) -> bytes:
     """Machine code for LLVM IR. Only passes that cannot turn shifts and adds into a multiply are run."""
-    machine = target_machine(target, elf)
+    machine = target_machine(target, exported)
     attributes = '"min-legal-vector-width"="512" "prefer-vector-width"="512" "no-builtins" "no-jump-tables"="true"'
+    attributes += f' "stack-probe-size"="{LARGEST_FRAME}"'
     module = binding.parse_assembly(re.sub(r"(?m)^(define .* nounwind)$", rf"\1 {attributes}", text))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
@@ -129,5 +140,6 @@ def build(program: Program, target: Target, threads: int = 1) -> Binary:
     if target.architecture == PTX:
         launches, arena_size = emit_device(module, target.isa, plan)
         return Binary(generate(str(module), target), plan.constants.content(), arena_size, launches)
-    team = emit_host(module, target.isa, plan, target.machine, threads)
+    isa = replace(target.isa, grows_stack="windows" in triple(target))
+    team = emit_host(module, isa, plan, target.machine, threads)
     return Binary(generate(str(module), target), plan.constants.content(), team.arena_size, helped=bool(team.jobs))

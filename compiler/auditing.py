@@ -4,7 +4,8 @@ import re
 
 from icosa.backends import nvidia, targets
 from icosa.backends.audit import audit_object, audit_sass
-from icosa.backends.objects import CUBIN, ELF, ObjectFile
+from icosa.backends.object_formats import ELF
+from icosa.backends.objects import CUBIN, ObjectFile
 from icosa.ir import files
 from icosa.ir.artifact import Artifact, is_artifact
 from icosa.ir.errors import IcosaError

@@ -4,6 +4,7 @@ Each verb imports what it needs, so that `icosa run` starts quickly.
 """
 
 import gc
+import io
 import json
 import sys
 import time
@@ -314,6 +315,9 @@ def explain(
 
 
 def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a pipe on Windows would otherwise take the ANSI code page
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     gc.set_threshold(100_000)  # a graph is very many small objects, and none is garbage
     warnings.showwarning = lambda message, *_, **__: print(printable(f"warning: {message}"), file=sys.stderr)
     try:

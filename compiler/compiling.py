@@ -239,6 +239,7 @@ def draft_sheet(
     if held_out:
         fields["data.evaluation_sha256"] = held_out.sha256()
     if isinstance(data, str | os.PathLike):
-        relative = os.path.relpath(Path(data).resolve(), Path(output).resolve().parent)
-        fields["data.evaluation"] = Path(relative).as_posix()
+        path, folder = Path(data).resolve(), Path(output).resolve().parent
+        same_drive = path.anchor == folder.anchor  # on Windows, no relative path leads to another
+        fields["data.evaluation"] = (path.relative_to(folder, walk_up=True) if same_drive else path).as_posix()
     files.write_atomically(output, sheets.draft(fields).encode(errors="replace"))

@@ -65,7 +65,7 @@ def _object(artifact: Artifact, output: Path, target: targets.Target, name: str)
     file, state_words = ObjectFile(content, target.architecture), Records.of(artifact.program).states.size
     needs = {
         "name": name,
-        "flash": {"code": file.code_bytes, "weights and tables": file.flash_bytes - file.code_bytes},
+        "flash": {"code": file.code_bytes, "weights and tables": file.contents.loaded_bytes - file.code_bytes},
         "ram": {"state": 4 * state_words, "working memory": 4 * work_words, "stack": file.stack_bytes},
     }
     return {output: content, output.with_suffix(".h"): header.encode()}, audit_code(content, target)[1], needs

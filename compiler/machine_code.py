@@ -46,7 +46,8 @@ def audited_binary(artifact: Artifact, target: Target, threads: int = 1) -> Bina
             raise RuleError(report)
         return replace(binary, code=code)
 
-    return cache.cached(f"{artifact.program_hash} {target.name} {target.isa} {threads}", make)
+    system = targets.triple(target)  # one cache folder may be shared between systems, as with WSL or a container
+    return cache.cached(f"{artifact.program_hash} {target.name} {system} {target.isa} {threads}", make)
 
 
 def _device() -> Device:

@@ -99,7 +99,8 @@ class Artifact:
 
     @staticmethod
     def load(path: files.PathLike) -> Artifact:
-        return Artifact.from_bytes(files.mapped(path), str(path))
+        """The file stays free to be replaced while the artifact is in use."""
+        return Artifact.from_bytes(files.read_bytes(path) if files.MAPPING_LOCKS else files.mapped(path), str(path))
 
     @staticmethod
     def from_bytes(content: bytes | memoryview, name: str) -> Artifact:

@@ -11,6 +11,7 @@ from typing import Any
 from icosa.ir.errors import IcosaError
 
 type PathLike = str | os.PathLike[str]
+MAPPING_LOCKS = os.name == "nt"  # whether a mapped file can be neither replaced nor deleted
 _POINTER = b"version https://git-lfs"
 
 

@@ -7,6 +7,7 @@ import torch
 from onnx import helper, numpy_helper
 
 import icosa
+from icosa.backends.emitter.code import integer_type
 from icosa.backends.targets import host_targets
 
 
@@ -91,6 +92,11 @@ def completed(draft, reviewer, reviewed):
     for old, new in (edits | {"[]": "[1]", "noise_band = 0.0": "noise_band = 0.01"}).items():
         draft = draft.replace(old, new)
     return draft
+
+
+def library_call(a, b):
+    """For planting in emitted code."""
+    return a + b + a.code.call("helper", integer_type(32), b.lane(0))
 
 
 def broken_rules(report):

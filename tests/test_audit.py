@@ -2,11 +2,12 @@
 
 import pytest
 from llvmlite import ir
+from support import library_call
 
 import icosa
 from icosa.backends import audit, targets
 from icosa.backends.emitter import primitives
-from icosa.backends.emitter.code import Value, integer_type
+from icosa.backends.emitter.code import Value
 
 
 def multiply(a, b):
@@ -20,10 +21,6 @@ def divide(a, b):
 def through_floats(a, b):
     floats = ir.FloatType() if a.lanes == 1 else ir.VectorType(ir.FloatType(), a.lanes)
     return Value(a.code, a.code.builder.fptosi(a.code.builder.sitofp(a.raw, floats), a.raw.type)) + b
-
-
-def library_call(a, b):
-    return a + b + a.code.call("helper", integer_type(32), b.lane(0))
 
 
 @pytest.mark.parametrize("target", targets.TARGETS)

@@ -24,6 +24,7 @@ class Isa:
     is_ptx: bool = False  # for which LLVM runs no loop passes, and ptxas optimises
     counts_zeros: bool = True  # without that instruction, LLVM would call a library or multiply
     multiplies: bool = False  # whether a product may use the hardware multiplier
+    grows_stack: bool = False  # whether the stack's pages must first be touched in order, as on Windows
 
 
 def integer_type(bits: int, lanes: int = 1) -> Any:

@@ -23,6 +23,8 @@ from icosa.backends.emitter.step import Plan, StepEmitter
 CALL, HELP = "icosa_call", "icosa_help"
 SHARED_BLOCKS = 1 << 14  # a smaller map takes less time than handing it over
 HELPED_BLOCKS = 1 << 17  # and a smaller program less than calling on helpers
+LARGEST_FRAME = 1 << 15  # bytes of stack for one function; beyond this, LLVM calls a library on Windows
+_TOUCH_STRIDE = 4096 - 64  # bytes: less than a page, and never the same cache set twice
 _SLOT = 32  # words: two cache lines
 _DONE, _TAKEN = 0, -1
 _PATIENCE = 1 << 14  # pauses, of about 15 ns
@@ -41,6 +43,14 @@ def _claim(slot: Memory, job: Value, mark: int) -> Value:
     builder = slot.code.builder
     outcome = builder.cmpxchg(slot.raw, job.raw, slot.code.constant(mark).raw, "acquire", "acquire")
     return Value(slot.code, builder.extract_value(outcome, 1))
+
+
+def _grow_stack(code: Code) -> None:
+    """Touches the pages that the functions below will use. Windows's `__chkstk` would, but that is a library call."""
+    if code.isa.grows_stack:
+        top = Memory(code, code.call("llvm.stacksave.p0", ir.PointerType()).raw, 8)
+        for depth in range(_TOUCH_STRIDE, 2 * LARGEST_FRAME, _TOUCH_STRIDE):
+            _read(top + -depth)  # an atomic load, which LLVM neither drops nor reorders
 
 
 class Team:
@@ -91,6 +101,7 @@ class Team:
     def emit_helper(self, module: ir.Module, isa: Isa) -> None:
         code = Code(module, isa, HELP, 2, 1)
         (data, arena), (part,) = code.pointers, code.integers
+        _grow_stack(code)
         slot, idle = self.slot(arena, part), Variable(code.constant(0))
         with code.repeat() as again:
             job = _read(slot)
@@ -121,6 +132,7 @@ def emit_host(module: ir.Module, isa: Isa, plan: Plan, make_machine: Callable[[C
     entry.function.linkage = "internal"
     emit_entry(make_machine(entry), plan, partial(_TeamEmitter, team))
     code = Code(module, isa, CALL, 1, 0)
+    _grow_stack(code)
     words = [code.pointers[0].of(isa.address_bits).load(n) for n in range(POINTERS + INTEGERS)]
     pointers = [Memory(code, code.builder.inttoptr(word.raw, ir.PointerType())) for word in words[:POINTERS]]
     if team.jobs:

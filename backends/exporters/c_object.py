@@ -113,4 +113,4 @@ def to_object(program: Program, target: targets.Target, name: str, note: str) ->
         interface.emit_generate(language[0].node.bounds)
     module.add_named_metadata("llvm.ident", [note])
     defined = f"@{_CONSTANTS} = internal constant [{len(content)} x i8] c{_quoted(content)}, align {ALIGNMENT}"
-    return targets.generate(str(module).replace(str(declared), defined), target, elf=True), interface.work_words
+    return targets.generate(str(module).replace(str(declared), defined), target, exported=True), interface.work_words
