@@ -150,8 +150,8 @@ class Device:
         shape = *kernel.grid, kernel.threads, 1, 1, kernel.shared_bytes
         self._call("cuLaunchKernel", kernel.function, *shape, self._stream, _parameters(arguments), 0)
 
-    def record(self, kernels: Sequence[Kernel], arguments: Sequence[int]) -> None:
-        """Chains kernels as the graph that `replay` runs. Capturing a stream would fail if another thread waited."""
+    def record(self, name: str, kernels: Sequence[Kernel], arguments: Sequence[int]) -> None:
+        """Chains kernels as a graph that `replay` runs. Capturing a stream would fail if another thread waited."""
         graph, last = self._own("graph", "cuGraphDestroy", "cuGraphCreate", 0), list[Any]()
         for kernel in kernels:
             node = self._api.CUDA_KERNEL_NODE_PARAMS()
@@ -163,11 +163,11 @@ class Device:
             node.gridDimX, node.gridDimY, node.gridDimZ = kernel.grid
             node.blockDimX, node.blockDimY, node.blockDimZ = kernel.threads, 1, 1
             last = [self._call("cuGraphAddKernelNode", graph, last, len(last), node)]
-        self._own("replay", "cuGraphExecDestroy", "cuGraphInstantiate", graph, 0)
+        self._own(name, "cuGraphExecDestroy", "cuGraphInstantiate", graph, 0)
 
-    def replay(self, times: int) -> None:
+    def replay(self, name: str, times: int) -> None:
         for _ in range(times):
-            self._call("cuGraphLaunch", self._owned["replay"][1], self._stream)
+            self._call("cuGraphLaunch", self._owned[name][1], self._stream)
 
     def wait(self, everything: bool = False) -> None:
         """For this stream, or for other libraries' work as well."""

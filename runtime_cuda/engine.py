@@ -15,6 +15,7 @@ from icosa.runtime_cuda.arrays import DeviceArray
 from icosa.runtime_cuda.driver import Device, Kernel, Rows
 
 _BLOCKS_PER_MULTIPROCESSOR = 8
+_GRAPH_KERNELS = 64
 _WAVE_BYTES, _WAVE_STREAMS = 1 << 30, 65535  # the wide schedule serves streams in waves of at most this much
 
 
@@ -30,7 +31,7 @@ class Cuda(Engine):
     def __init__(self, program: Program, binary: Binary, device: Device) -> None:
         super().__init__(program)
         self._device, self._launches, self._arena_bytes = device, binary.launches, 4 * binary.arena_size
-        self._recorded: list[int] | None = None  # the arguments in the graph
+        self._recorded: dict[str, list[int]] = {}  # the arguments in each graph
         weakref.finalize(self, device.close)
         with device.current():
             self._functions = device.load(binary.code, [(x.name, x.shared_bytes) for x in binary.launches])
@@ -87,13 +88,21 @@ class Cuda(Engine):
             arguments = [self._constants, arena, *pointers, len(lengths), *call.counts]
             start, *phases = self._kernels(len(lengths))
             device.launch(start, arguments)
-            if phases and self._recorded != arguments:
-                self._recorded = None
-                device.record(phases, arguments)
-                self._recorded = arguments
-            device.replay(int(lengths.max()) if phases else 0)
+            if phases:
+                self._replay(phases, arguments, int(lengths.max()))
         device.download(states, call.states)
         return outputs
+
+    def _replay(self, phases: list[Kernel], arguments: list[int], steps: int) -> None:
+        """The GPU idles between one graph and the next, so a graph holds several steps where it can."""
+        several = max(1, _GRAPH_KERNELS // len(phases))
+        for count, times in ((several, steps // several), (1, steps % several)):
+            name = f"graph of {count}"
+            if times and self._recorded.get(name) != arguments:
+                self._recorded.pop(name, None)
+                self._device.record(name, phases * count, arguments)
+                self._recorded[name] = arguments
+            self._device.replay(name, times)
 
     def _kernels(self, streams: int) -> Iterator[Kernel]:
         most = _BLOCKS_PER_MULTIPROCESSOR * self._device.multiprocessors

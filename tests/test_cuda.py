@@ -49,7 +49,7 @@ def on_device(array):
 def test_the_compiler_chooses_the_schedule(artifact, tmp_path):
     assert [launch.blocks for launch in launches(artifact)] == [0]
     wide = launches(served(tmp_path / "wide.icosa", nn.RoutedLinear(2048, 2048)))
-    assert [launch.blocks for launch in wide] == [1, 1, 32, 1]
+    assert [launch.blocks for launch in wide] == [1, 32, 1]
 
 
 @pytest.mark.parametrize("wide", [False, True])

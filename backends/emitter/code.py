@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -227,7 +228,9 @@ class Memory:
         return Value(self.code, self.code.builder.load(address, typ=type_, align=self.bits // 8 * lanes**aligned))
 
     def store(self, index: Operand, value: Value, aligned: bool = False) -> None:
-        self.code.builder.store(value.raw, (self + index).raw, align=self.bits // 8 * value.lanes**aligned)
+        address, alignment = (self + index).raw, self.bits // 8 * value.lanes**aligned
+        store = partial(self.code.builder.store, value.raw, address, align=alignment)
+        store() if self.code.held_stores is None else self.code.held_stores.append(store)
 
     def prefetch(self, index: Operand) -> None:
         """A hint, which may point anywhere."""
@@ -272,6 +275,7 @@ class Code:
         self.entry.position_before(self.entry.branch(self.builder.block))
         self.pointers = [Memory(self, argument) for argument in self.function.args[:pointers]]
         self.integers = [Value(self, argument) for argument in self.function.args[pointers:]]
+        self.held_stores: list[Callable[[], None]] | None = None
 
     def finish(self, result: Value | None = None) -> None:
         self.builder.ret(result.raw) if result else self.builder.ret_void()
@@ -310,6 +314,15 @@ class Code:
     def when(self, condition: Value) -> Iterator[None]:
         with self.builder.if_then(condition.raw):
             yield
+
+    @contextmanager
+    def stores_last(self) -> Iterator[None]:
+        """Puts the body's stores after all of its loads. It must not branch, nor read what it writes."""
+        held = self.held_stores = []
+        yield
+        self.held_stores = None
+        for store in held:
+            store()
 
     @contextmanager
     def repeat(self) -> Iterator[Variable]:

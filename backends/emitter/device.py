@@ -4,28 +4,29 @@ Narrow: one kernel, in which a block serves a stream for all of its steps, in sh
 
 Wide, if a step has much work or a stream outgrows shared memory: a kernel for each such step, spread over the grid,
 and one between them for the small steps, on one block. The grid's y is the stream. The first kernel rewinds each
-stream, and the rest take one step, so they are replayed as a graph.
+stream and begins its first step. The rest finish that step and begin the next, so they are replayed as a graph.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import groupby
+from typing import NamedTuple
 
 from llvmlite import ir
 
 from icosa.backends.binary import Launch
 from icosa.backends.emitter import block_kernel, entry
-from icosa.backends.emitter.code import Isa, Memory, Value
+from icosa.backends.emitter.code import Code, Isa, Memory, Value
 from icosa.backends.emitter.flat import MAP, REDUCE, TOP_K, Vector
 from icosa.backends.emitter.nvptx import THREADS, Block, Grid, register
 from icosa.backends.emitter.schedule import Step
 from icosa.backends.emitter.step import Plan, StepEmitter
 from icosa.ir.graph import CONST
 
-SHARED_WORDS = 1 << 14  # beside the tables, a block can have this many on every architecture from sm_80
+SHARED_WORDS = 15 << 10  # beside the tables, a block can have this many on every architecture from sm_80
 WIDE_ELEMENTS = 1 << 14  # a step with fewer takes one block less time than a launch
 _NARROW_THREADS = 1024
-_CURSOR = 16  # words: the steps taken, and the offsets of the inputs and outputs, in 64 bits each
+_CURSOR = 16  # words: a cache line, for a `_Position` of three 64-bit values
 
 
 def _is_wide(step: Step) -> bool:
@@ -33,6 +34,31 @@ def _is_wide(step: Step) -> bool:
         return step.work >= block_kernel.WIDE_BLOCKS
     rows = step.vector.size // step.vector.details.get("k", 1)
     return step.work >= WIDE_ELEMENTS and (step.vector.op not in (REDUCE, TOP_K) or rows > 1)
+
+
+def _stream(code: Code) -> Value:
+    return register(code, "ctaid.y").resized(64)
+
+
+class _Position(NamedTuple):
+    """How far a stream has come: the steps taken, and the words to its inputs and outputs. The cursor holds it."""
+
+    steps: Value
+    inputs: Value
+    outputs: Value
+
+    @staticmethod
+    def load(cursor: Memory) -> _Position:
+        return _Position(*map(cursor.load, range(3)))
+
+    def next(self) -> _Position:
+        *_, input_stride, output_stride = self.steps.code.integers
+        return _Position(self.steps + 1, self.inputs + input_stride, self.outputs + output_stride)
+
+    def if_unfinished(self) -> AbstractContextManager[None]:
+        code = self.steps.code
+        *_, lengths = code.pointers
+        return code.when(self.steps < lengths.load(_stream(code)))
 
 
 class _Phases:
@@ -46,6 +72,8 @@ class _Phases:
                 self.phases += [*([step] for step in steps), []]
             else:
                 self.phases[-1] += steps
+        if len(self.phases) == 1:  # the first phase and the last are always on one block, and are never the same
+            self.phases.append([])
         self.kept = dict.fromkeys(x for phase in self.phases for x in self._inherited(phase))
         self.cursor = plan.schedule.arena_size + -(-len(self.kept) // _CURSOR) * _CURSOR
         self.arena_size = self.cursor + _CURSOR
@@ -57,51 +85,72 @@ class _Phases:
         return [x for step in phase for x in step.reads if x.in_register and x.op != CONST and x not in own]
 
     @contextmanager
-    def _kernel(self, wide: bool) -> Iterator[tuple[Block, Value, Memory]]:
-        """A new kernel's machine, its stream and that stream's arena."""
+    def _kernel(self, wide: bool) -> Iterator[tuple[Block, Memory]]:
+        """A new kernel's machine, and its stream's cursor."""
         code = entry.entry_code(self.module, self.isa, f"{entry.ENTRY}_{len(self.launches)}")
-        machine, stream = Grid(code) if wide else Block(code, _NARROW_THREADS), register(code, "ctaid.y").resized(64)
-        yield machine, stream, code.pointers[1] + stream.times(self.arena_size)
+        machine = Grid(code) if wide else Block(code, _NARROW_THREADS)
+        yield machine, (self._arena(code) + self.cursor).of(64)
         code.finish()
         machine.declare_threads()
         blocks, rows = machine.blocks.values() if isinstance(machine, Grid) else (1, 1)
         self.launches.append(Launch(code.function.name, blocks, rows, machine.threads, 0))
 
-    def emit(self) -> None:
-        with self._kernel(wide=False) as (machine, _, arena):
-            machine.sweep(_CURSOR, lambda i, _: arena.store(i + self.cursor, machine.code.constant(0)))
-        for number, phase in enumerate(self.phases):
-            with self._kernel(wide=any(map(_is_wide, phase))) as (machine, stream, arena):
-                cursor = (arena + self.cursor).of(64)
-                with machine.code.when(cursor.load() < machine.code.pointers[5].load(stream)):
-                    self._emit_phase(machine, stream, arena, number)
+    def _arena(self, code: Code) -> Memory:
+        return code.pointers[1] + _stream(code).times(self.arena_size)
 
-    def _emit_phase(self, machine: Block, stream: Value, arena: Memory, number: int) -> None:
-        code, records, phase = machine.code, self.plan.records, self.phases[number]
+    def emit(self) -> None:
+        first, *middle, last = self.phases
+        with self._kernel(wide=False) as (machine, cursor):
+            self._begin_step(machine, cursor, _Position(*[machine.code.constant(0, 64)] * 3), first)
+        for phase in middle:
+            with self._kernel(wide=any(map(_is_wide, phase))) as (machine, cursor):
+                position = _Position.load(cursor)
+                with position.if_unfinished():
+                    self._emit_phase(self._emitter(machine, position), phase)
+        with self._kernel(wide=False) as (machine, cursor):
+            position = _Position.load(cursor)
+            with position.if_unfinished():
+                self._end_step(self._emitter(machine, position), last)
+                self._begin_step(machine, cursor, position.next(), first)
+
+    def _emitter(self, machine: Block, position: _Position) -> StepEmitter:
+        code, records, stream = machine.code, self.plan.records, _stream(machine.code)
         data, _, states, inputs, outputs, _ = code.pointers
-        _, mode, *strides = code.integers
-        cursor = (arena + self.cursor).of(64)
-        position = [cursor.load(word) for word in range(3)]
-        row = inputs + position[1] + stream.times(records.inputs.size)
-        memories = {"constants": data, "arena": arena, "states": states + stream.times(records.states.size)}
-        memories |= {"inputs": row, "outputs": outputs + position[2] + stream.times(records.outputs.size)}
-        emitter = StepEmitter(machine, self.plan, memories)
-        slots = {x: arena + self.plan.schedule.arena_size + slot for slot, x in enumerate(self.kept)}
+        memories = {
+            "constants": data,
+            "arena": self._arena(code),
+            "states": states + stream.times(records.states.size),
+            "inputs": inputs + position.inputs + stream.times(records.inputs.size),
+            "outputs": outputs + position.outputs + stream.times(records.outputs.size),
+        }
+        return StepEmitter(machine, self.plan, memories)
+
+    def _emit_phase(self, emitter: StepEmitter, phase: list[Step]) -> None:
+        kept = emitter.memories["arena"] + self.plan.schedule.arena_size
+        slots = {x: kept + slot for slot, x in enumerate(self.kept)}
         emitter.registers = {x: slots[x].load() for x in self._inherited(phase)}
-        if number == 0:
-            entry.take_floats(emitter, mode)
         emitter.emit(phase)
         for step in (step for step in phase if step.vector in slots):
-            with machine.once():
+            with emitter.machine.once():
                 slots[step.vector].store(0, emitter.registers[step.vector])
-        if number == len(self.phases) - 1:
-            with code.when(entry.next_is_given(emitter, mode, row + strides[0]).equals(0)):
-                entry.sample(emitter, mode, row + strides[0])
-            entry.give_floats(emitter, mode)
-            machine.barrier()
-            with machine.once():
-                for word, (before, step_size) in enumerate(zip(position, (code.constant(1), *strides), strict=True)):
-                    cursor.store(word, before + step_size)
+
+    def _begin_step(self, machine: Block, cursor: Memory, position: _Position, phase: list[Step]) -> None:
+        with machine.once():
+            for word, value in enumerate(position):
+                cursor.store(word, value)
+        with position.if_unfinished():
+            emitter = self._emitter(machine, position)
+            entry.take_floats(emitter, mode=machine.code.integers[1])
+            self._emit_phase(emitter, phase)
+
+    def _end_step(self, emitter: StepEmitter, phase: list[Step]) -> None:
+        _, mode, input_stride, _ = emitter.code.integers
+        following = emitter.memories["inputs"] + input_stride
+        self._emit_phase(emitter, phase)
+        with emitter.code.when(entry.next_is_given(emitter, mode, following).equals(0)):
+            entry.sample(emitter, mode, following)
+        entry.give_floats(emitter, mode)
+        emitter.machine.barrier()
 
 
 def emit_device(module: ir.Module, isa: Isa, plan: Plan) -> tuple[list[Launch], int]:

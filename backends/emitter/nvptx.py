@@ -10,6 +10,7 @@ from icosa.backends.emitter.code import Code, Isa, Memory, Value, Variable, inte
 from icosa.backends.emitter.machine import Body, Combine, Machine, Sizes, Stream, Term
 
 THREADS, WARP = 256, 32
+IN_FLIGHT = 4  # positions that a thread of a long loop loads before it stores any
 _SHARED = 3  # the address space
 ISA = Isa(index_bits=32, address_space=1, is_ptx=True)
 _MOST_BLOCKS = 1 << 11  # along one axis of a launch: several for each multiprocessor of the largest GPU
@@ -41,18 +42,20 @@ class Warp(Machine):
         with self.code.when(self.thread.equals(0)):
             yield
 
-    @contextmanager
-    def _each(self, size: int) -> Iterator[Value]:
-        if size <= self.threads:
-            with self.code.when(self.thread < size):
-                yield self.thread
-        else:
-            with self.code.loop(size, self.threads, self.thread) as position:
-                yield position
-
     def sweep(self, size: int, body: Body, lanes: int | None = None) -> None:
-        with self._each(size) as position:
-            body(position, 1)
+        """A thread takes several positions at once, unless `lanes` is 1, so that it waits for their loads together."""
+        code, in_flight = self.code, min(lanes or IN_FLIGHT, size // self.threads)
+        whole = size - size % (in_flight * self.threads) if in_flight > 1 else 0
+        if whole:
+            with code.loop(whole, in_flight * self.threads, self.thread) as first, code.stores_last():
+                for turn in range(in_flight):
+                    body(first + turn * self.threads, 1)
+        if size - whole > self.threads:
+            with code.loop(size, self.threads, self.thread + whole) as position:
+                body(position, 1)
+        elif size > whole:
+            with code.when(self.thread < size - whole):
+                body(self.thread + whole, 1)
 
     def accumulate(self, total: Memory, value: Value) -> None:
         self.code.builder.atomic_rmw("add", total.raw, value.raw, "monotonic")
@@ -72,8 +75,11 @@ class Warp(Machine):
 
     def fold(self, size: int, term: Term, combine: Combine, neutral: Value) -> Value:
         partial = Variable(neutral)
-        with self._each(size) as position:
+
+        def body(position: Value, _: int) -> None:
             partial.value = combine(partial.value, term(position, 1))
+
+        self.sweep(size, body)
         return self._across_warp(partial.value, combine)
 
     def compact(self, size: int, chosen: Callable[[Value], Value], target: Memory) -> None:

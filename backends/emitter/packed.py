@@ -30,25 +30,30 @@ _BOTH = 0x10001  # a one in each half
 _ENTRY_BIAS = 7 << 9  # keeps a term's halves positive, and survives the longest shift whole
 
 
+def multiples(x: Value) -> list[Value]:
+    """x times each coordinate that an icosian can have: 0, then 1/2, phi/2, 1/(2 phi) and 1, then their negatives."""
+    half, golden, small = kernel.scalings(x)
+    positive = [half, golden, small, half << 1]
+    return [x.code.constant(0), *positive, *(-value for value in positive)]
+
+
 @cache
-def coset_words() -> Array:
-    """Four bits for each coordinate of each coset's first axis: it has 1/2, has 1/(2 phi), is doubled, is negative."""
-    words = np.zeros(COSETS, np.int32)
+def coset_coordinates() -> Array:
+    """For each coset, the four coordinates of its first axis, as positions in `multiples`."""
+    positions = np.zeros((COSETS, 4), np.int64)
     for coset, root in enumerate(icosians.exact_roots()[icosians.axes()[::4]].tolist()):
-        for kind, component, sign in kernel.dot_terms(root):
-            seen = words[coset] >> 4 * component & 1
-            words[coset] |= ((1, 3, 2)[kind] | seen << 2 | (sign < 0) << 3) << 4 * component
-    return words
+        for kind, coordinate, sign in kernel.dot_terms(root):
+            is_one = positions[coset, coordinate] != 0  # which comes as a half, twice
+            positions[coset, coordinate] = (4 if is_one else 1 + kind) + 4 * (sign < 0)
+    return positions
 
 
-def _coset_entries(x: list[Value], coset: Value) -> list[list[Value]]:
-    """The product of x with each of a coset's four axes."""
-    halves, _, smalls = zip(*map(kernel.scalings, x), strict=True)
-    product = [x[0].code.constant(0)] * 4
+def _coset_entries(scaled: list[list[Value]]) -> list[list[Value]]:
+    """The product of x with each of a coset's four axes. `scaled[u]` is x times coordinate u of the first axis."""
+    product = [scaled[0][0].code.constant(0)] * 4
     for u in range(4):
-        has_half, has_small, doubled, negative = (coset << 31 - 4 * u - bit >> 31 for bit in range(4))
         for c in range(4):
-            term = (((halves[u ^ c] & has_half) << (doubled & 1)) + (smalls[u ^ c] & has_small) ^ negative) - negative
+            term = scaled[u][u ^ c]
             product[c] = product[c] + term if icosians.SIGNS[c, u] > 0 else product[c] - term
     signs = kernel.COMPONENT_SIGNS
     return [
@@ -80,6 +85,7 @@ class PackedKernel(MapKernel):
         self.passes, spare = -(-tasks // self.together), (0, -tasks % self.together)
         self.strides = (ENTRY * self.slots, ENTRY) if skewed else (ENTRY, ENTRY * (2 * TABLE_SIZE + 1))  # entry, slot
         self.task_bytes = self.slots * ENTRY * (2 * TABLE_SIZE + 1) // 128 * 128 + 128
+        self.shares = 1  # that an output's part of a task is cut into, each for a thread of its own
         self.scratch_size = self.together * (self.task_bytes // 4 + self.slots)
         self.inputs = np.pad(self.route.reshape(tasks, -1), (spare, (0, 0)), constant_values=self.blocks)
         self.firsts = np.pad(np.arange(len(self.route)).repeat(runs) * self.width, spare)  # each task's first output
@@ -105,6 +111,11 @@ class PackedKernel(MapKernel):
         code, tables = machine.code, self.tables(machine, row)
         inputs, firsts = (constant(x.astype(np.int32)) for x in (self.inputs, self.firsts))
         words, choices = constant(self.words), tables + self.together * self.task_bytes // 4
+
+        def table_of(slot: Value) -> Memory:
+            task, within = slot >> self.slots.bit_length() - 1, slot & self.slots - 1
+            return tables.of(8) + task.times(self.task_bytes) + within.times(self.strides[1])
+
         with machine.passes(self.passes) as (crew, number):
             first_task = number.times(self.together)
             blocks = inputs + first_task.times(self.slots)
@@ -116,41 +127,43 @@ class PackedKernel(MapKernel):
 
             def locate(slot: Value) -> tuple[Memory, Memory]:
                 """The input block and the table of one of this pass's slots. A spare slot meets only zero blocks."""
-                block = blocks.load(slot).minimum(self.blocks - 1)
-                task, within = slot >> self.slots.bit_length() - 1, slot & self.slots - 1
-                return row.x + (block << 2), tables.of(8) + task.times(self.task_bytes) + within.times(self.strides[1])
+                return row.x + (blocks.load(slot).minimum(self.blocks - 1) << 2), table_of(slot)
 
             def output(item: Value, _: int) -> None:
-                task = sum((item > n * self.width - 1 for n in range(1, self.together)), code.index(0))
-                own = item - task.times(self.width)
+                """Items run over the pass's tasks, then a task's shares, then its outputs."""
+                later = (item > n * self.width - 1 for n in range(1, self.together * self.shares))
+                share, share_slots = sum(later, code.index(0)), self.slots // self.shares
+                task, own = share >> self.shares.bit_length() - 1, item - share.times(self.width)
                 j = firsts.load(first_task + task) + own
+                first_slot = share.times(share_slots)
                 if self.static:
-                    weights = words + (first_task + task).times(self.slots * self.width) + (own << 2)
+                    weights = words + (first_task.times(self.slots) + first_slot).times(self.width) + (own << 2)
                     operands = weights, tables, tables
                 else:
-                    operands = words + j, tables.of(8) + task.times(self.task_bytes), choices + task.times(self.slots)
+                    operands = words + j, table_of(first_slot), choices + first_slot
                 self.add_task(crew, *operands, row.y + j.times(self.components), code.index(4 * self.width))
 
             if not self.static:
                 crew.sweep(self.together * self.slots, note_choice, 1)
             self.build_tables(crew, constant, locate)
             crew.barrier()
-            crew.sweep(self.together * self.width, output, 1)
+            crew.sweep(self.together * self.shares * self.width, output, 1)
             crew.barrier()
 
     def build_tables(self, machine: Machine, constant: AddConstant, locate: Locate) -> None:
         def whole(x: Memory, table: Memory) -> None:
-            blocks = [x.load(c) for c in range(4)]
-            for coset, word in enumerate(coset_words()):
-                self.store_coset(blocks, x.code.constant(word), table + 4 * coset * self.strides[0])
+            components = [multiples(x.load(c)) for c in range(4)]
+            for coset, coordinates in enumerate(coset_coordinates()):
+                scaled = [[component[coordinate] for component in components] for coordinate in coordinates]
+                self.store_coset(scaled, table + 4 * coset * self.strides[0])
 
         name = f"icosian_table_{self.components}"
         machine.sweep(self.slots, lambda slot, _: machine.code.outlined(name, whole, *locate(slot)), 1)
 
-    def store_coset(self, x: list[Value], coset: Value, entries: Memory) -> None:
-        for unit, entry in enumerate(_coset_entries(x, coset)):
+    def store_coset(self, scaled: list[list[Value]], entries: Memory) -> None:
+        for unit, entry in enumerate(_coset_entries(scaled)):
             pairs = [entry[0] + (entry[1] << 16), entry[2] + (entry[3] << 16)] if self.components > 1 else entry[:1]
-            bias = coset.code.constant(_ENTRY_BIAS * _BOTH)
+            bias = entries.code.constant(_ENTRY_BIAS * _BOTH)
             for at, words in ((unit, [bias + x for x in pairs]), (unit + TABLE_SIZE, [bias - x for x in pairs])):
                 (entries + at * self.strides[0]).of(32).store(0, joined(words), aligned=True)
 
@@ -164,15 +177,15 @@ class PackedKernel(MapKernel):
         self, machine: Machine, weights: Memory, tables: Memory, choices: Memory, y: Memory, stride: Value
     ) -> None:
         """One output's share of one task."""
-        code, tables = machine.code, tables.of(8)
+        code, tables, slots = machine.code, tables.of(8), self.slots // self.shares
         if self.static:
-            fours = [weights.load(stride.times(n), 4, aligned=True) for n in range(self.slots // 4)]
+            fours = [weights.load(stride.times(n), 4, aligned=True) for n in range(slots // 4)]
             blocks = [(four.lane(lane), tables) for four in fours for lane in range(4)]
         else:
-            blocks = [(weights.load(choices.load(k)), tables + k * self.strides[1]) for k in range(self.slots)]
-        pairs = (self.components + 1) // 2
-        both, upper = ([code.constant(start)] * pairs for start in (-7 * BIAS * (self.slots // RUN), 0))
-        for run in range(0, self.slots, RUN):
+            blocks = [(weights.load(choices.load(k)), tables + k * self.strides[1]) for k in range(slots)]
+        pairs, runs = (self.components + 1) // 2, range(0, slots, RUN)
+        both, upper = ([code.constant(start)] * pairs for start in (-7 * BIAS * len(runs), 0))
+        for run in runs:
             sums = [[code.constant(BIAS)] * 3] * pairs
             for word, table in blocks[run : run + RUN]:
                 high, low = word.has_bit(17), word.has_bit(16)
