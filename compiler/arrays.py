@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from icosa import outputs
 from icosa.ir import files
 from icosa.ir.errors import IcosaError, first_line
 from icosa.ir.ports import Port
@@ -27,10 +28,20 @@ def read_npz(path: files.PathLike) -> dict[str, Array]:
 def write_npz(path: files.PathLike, arrays: Mapping[str, Array]) -> None:
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w") as archive:  # numpy.savez would refuse an output named `file`
+        archive.comment = outputs.NPZ_COMMENT
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)
     files.write_atomically(path, content.getvalue())
+
+
+def npy_bytes(matrix: Array) -> bytes:
+    """An `.npy` file, with its header padded to the length that marks it as icosa's."""
+    np.save(saved := io.BytesIO(), matrix)
+    header, _, values = saved.getvalue().partition(b"\n")
+    magic, fields = header[:8], header[10:]
+    length = outputs.NPY_HEADER_BYTES - 10
+    return magic + length.to_bytes(2, "little") + fields.ljust(length - 1) + b"\n" + values
 
 
 def as_numbers(name: str, value: Any) -> Array:

@@ -55,9 +55,11 @@ Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx, .pt2 or .ir fi
 ArtifactPath = Annotated[Path, Argument(metavar="ARTIFACT", help="A file written by `icosa compile`.")]
 Output = Annotated[Path, Option("--output", "-o", help="The file to write.")]
 Factory = Annotated[str | None, Option(help="module:function that builds the model for a weights file. It is run.")]
+Trust = Annotated[bool, Option("--trust", help="Load a .pt2 file, which can run code that it holds.")]
+Force = Annotated[bool, Option("--force", help="Replace a file that is not this command's own kind of output.")]
 PolicyName = Annotated[str, Option(help="lawful, lawful-multiply, integer, or a policy file.")]
 SheetPath = Annotated[Path | None, Option(help="The sheet that registers this model.")]
-Strict = Annotated[bool, Option("--strict", help="Make warnings errors.")]
+Strict = Annotated[bool, Option("--strict", help="Make warnings errors, and refuse an unmeasured artifact.")]
 Waivers = Annotated[list[str] | None, Option(metavar="RULE:REASON", help="Accept a finding, on the record.")]
 Style = Annotated[Format, Option("--format", case_sensitive=False)]
 Backend = Annotated[str, Option(help="cpu, cuda or reference.")]
@@ -100,11 +102,12 @@ def lint(
     waive: Waivers = None,
     style: Annotated[LintFormat, Option("--format", case_sensitive=False)] = LintFormat.TEXT,
     factory: Factory = None,
+    trust: Trust = False,
 ) -> None:
     """Report every rule that a model breaks."""
     options: dict[str, Any] = {"policy": policy, "sheet": sheet, "strict": strict, "factory": factory}
     with _working("linting"):
-        report = icosa.lint(model, select=select or (), waive=waive or (), **options)
+        report = icosa.lint(model, select=select or (), waive=waive or (), trust=trust, **options)
     _show(report, style)
 
 
@@ -125,6 +128,8 @@ def compile_(
     activations: Annotated[str, Option(help="integer, or icosian to snap the maps' inputs too.")] = "integer",
     style: Style = Format.TEXT,
     factory: Factory = None,
+    trust: Trust = False,
+    force: Force = False,
     backend: Backend = "cpu",
 ) -> None:
     """Compile a model to one artifact.
@@ -135,7 +140,7 @@ def compile_(
 
     options: dict[str, Any] = {"data": data, "sheet": sheet, "policy": policy, "strict": strict, "snap": snap}
     options |= {"calibration": calibration, "fresh": fresh, "mantissa_bits": mantissa_bits, "activations": activations}
-    options |= {"tokenizer": tokenizer, "backend": backend}
+    options |= {"tokenizer": tokenizer, "backend": backend, "trust": trust, "force": force}
     report: Report
     try:
         with _working("starting") as status:
@@ -151,10 +156,11 @@ def ir(
     model: Annotated[Path, Argument(metavar="MODEL|ARTIFACT")],
     after: Annotated[str | None, Option(help="import, simplify, recognise (the default) or lower.")] = None,
     factory: Factory = None,
+    trust: Trust = False,
 ) -> None:
     """Print a model's IR, or an artifact's served program."""
     with _working("importing"):
-        text = icosa.show_ir(model, after=after, factory=factory)
+        text = icosa.show_ir(model, after=after, factory=factory, trust=trust)
     sys.stdout.write(text)
 
 
@@ -181,15 +187,16 @@ def run(
     backend: Backend = "cpu",
     threads: Threads = 1,
     target: CpuPath = None,
+    force: Force = False,
 ) -> None:
     """Generate text from an artifact, or run it on arrays."""
-    from icosa import arrays
-    from icosa.ir import files
+    from icosa import arrays, outputs
 
     if prompt is not None and not (input_ or output or raw):
         _generate(icosa.load(artifact, backend, threads, target), prompt, tokens, seed)
     elif prompt is None and input_ and output:
-        files.refuse_overwriting(output, artifact, input_)
+        outputs.check_place(output, [artifact, input_])
+        outputs.check_kind(output, outputs.RESULTS, force)
         arrays.write_npz(output, icosa.load(artifact, backend, threads, target).run(arrays.read_npz(input_), raw))
     else:
         raise IcosaError("give either --prompt, or both --input and --output")
@@ -202,11 +209,12 @@ def parity(
     data: Annotated[Path, _DATA],
     style: Annotated[ParityFormat, Option("--format", case_sensitive=False)] = ParityFormat.TEXT,
     factory: Factory = None,
+    trust: Trust = False,
     backend: Backend = "cpu",
 ) -> None:
     """Split the export gap by cause and by layer."""
     with _working("running the three models"):
-        report = icosa.parity(artifact, model, data=data, factory=factory, backend=backend)
+        report = icosa.parity(artifact, model, data=data, factory=factory, trust=trust, backend=backend)
     _show(report, style)
 
 
@@ -241,10 +249,11 @@ def export(
         str | None, Option(help="What an object's C names start with. By default, the output's stem.")
     ] = None,
     style: Style = Format.TEXT,
+    force: Force = False,
 ) -> None:
     """Write the integer program in a form that runs without Python."""
     with _working("exporting"):
-        report = icosa.export(artifact, output, to=to, target=target, name=name)
+        report = icosa.export(artifact, output, to=to, target=target, name=name, force=force)
     _show(report, style)
 
 
@@ -283,22 +292,28 @@ def codebook(
     output: Annotated[Path | None, Option("--output", "-o", help="Write the axes to this .npy file.")] = None,
     svg: Annotated[Path | None, Option(help="Draw the codebook in this file.")] = None,
     style: Style = Format.TEXT,
+    force: Force = False,
 ) -> None:
     """Judge rows as a projective codebook, beside chance."""
     options: dict[str, Any] = {"tensor": tensor, "dim": dim, "threshold": threshold, "mutual": mutual, "seed": seed}
     options |= {"sample_agg": sample_agg, "patch_agg": patch_agg, "patch_idx": patch_idx}
     with _working("collapsing"):
-        report = icosa.codebook(rows, compare=compare, output=output, svg=svg, **options)
+        report = icosa.codebook(rows, compare=compare, output=output, svg=svg, force=force, **options)
     _show(report, style)
 
 
 @sheet_app.command("init", epilog="Example: icosa sheet init model.onnx --data rows.npz -o sheet.toml")
 def sheet_init(
-    model: Model, output: Output, data: Annotated[Path | None, _DATA] = None, factory: Factory = None
+    model: Model,
+    output: Output,
+    data: Annotated[Path | None, _DATA] = None,
+    factory: Factory = None,
+    trust: Trust = False,
+    force: Force = False,
 ) -> None:
     """Draft a sheet that `compile` accepts as it stands, as a candidate."""
     with _working("hashing the weights"):
-        icosa.draft_sheet(model, output, data=data, factory=factory)
+        icosa.draft_sheet(model, output, data=data, factory=factory, trust=trust, force=force)
     print(printable(f"wrote {output}"), file=sys.stderr)
 
 

@@ -1,13 +1,12 @@
 """The `codebook` verb: collapses rows to axes, and judges them beside chance and the icosians."""
 
-import io
 import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from icosa import geometry
+from icosa import arrays, geometry, outputs
 from icosa.codebook_report import CodebookReport
 from icosa.geometry import icosians
 from icosa.geometry.extraction import aggregate
@@ -43,15 +42,22 @@ def _rows(source: Any, inputs: Any, tensor: str | None, dimension: int | None, a
     return rows
 
 
-def _check_outputs(outputs: list[files.PathLike], inputs: list[Any]) -> None:
-    taken = {Path(path).resolve() for path in inputs if isinstance(path, str | os.PathLike)}
-    taken |= {path / "model.safetensors" for path in taken}
-    for path in map(Path, outputs):
-        if path.resolve() in taken:
-            raise IcosaError(f"{path} is already read or written by this command: it will not be overwritten")
-        if not path.parent.is_dir() or path.is_dir():
-            raise IcosaError(f"cannot write {path}: it must be a file in a folder that exists")
-        taken.add(path.resolve())
+def _check_places(paths: list[files.PathLike], inputs: list[Any]) -> None:
+    for path in paths:
+        outputs.check_place(path, inputs)
+    if len({Path(path).resolve() for path in paths}) < len(paths):
+        raise IcosaError(f"{paths[0]} is already written by this command: it will not be overwritten")
+
+
+def _write(report: CodebookReport, output: files.PathLike | None, svg: files.PathLike | None, force: bool) -> None:
+    contents = {}
+    if svg:
+        contents[svg] = report.to_svg().encode()
+        outputs.check_kind(svg, outputs.drawing(contents[svg]), force)
+    if output:
+        contents[output] = arrays.npy_bytes(report.axes)
+        outputs.check_kind(output, outputs.AXES, force)
+    files.write_together(contents)
 
 
 def _compared(axes: Array, other: Array, seed: int) -> dict[str, float]:
@@ -95,13 +101,14 @@ def codebook(
     compare: Any = None,
     output: files.PathLike | None = None,
     svg: files.PathLike | None = None,
+    force: bool = False,
 ) -> CodebookReport:
     """`source` is rows `[V, D]`, an `.npy` file of them, a checkpoint with a `tensor`, or a model with `inputs`.
 
     `dim` cuts the last axis into rows of that many channels. `compare` is another codebook's axes, or an `.npy` file of
-    them. `output` gets the axes as `.npy`, and `svg` a drawing.
+    them. `output` gets the axes as `.npy`, and `svg` a drawing. `force` lets them replace files of another kind.
     """
-    _check_outputs([path for path in (output, svg) if path], [source, compare])
+    _check_places([path for path in (output, svg) if path], [source, compare])
     given = {"sample_agg": sample_agg, "patch_agg": patch_agg, "patch_idx": patch_idx}
     try:
         rows = _rows(source, inputs, tensor, dim, {name: x for name, x in given.items() if x is not None})
@@ -112,8 +119,5 @@ def codebook(
         raise IcosaError(str(error)) from error
     name = Path(source).name if isinstance(source, str | os.PathLike) else ""
     report = CodebookReport(f"{name} {tensor or ''}".strip(), found.axes, measured)
-    np.save(content := io.BytesIO(), report.axes)
-    files.write_together(
-        ({svg: report.to_svg().encode()} if svg else {}) | ({output: content.getvalue()} if output else {})
-    )
+    _write(report, output, svg, force)
     return report

@@ -13,8 +13,9 @@ from icosa.ir.artifact import TOKENIZER, Artifact
 from icosa.ir.errors import IcosaError, first_line
 from icosa.ir.graph import Node, Program
 from icosa.ir.types import Array
-from icosa.measure import choices, comparators, gap
+from icosa.measure import choices, comparators, distance, gap
 from icosa.measure.graft import graft
+from icosa.measure.kinds import choice_outputs
 from icosa.measure.layers import Probed
 from icosa.measure.rows import Data, DataLike, Rows
 from icosa.parity_report import PARTS, ParityReport
@@ -74,7 +75,7 @@ def _divergence(session: Session, rows: Rows, probed: Probed, trained: Callable[
     if not parted.size:
         return {"token": None, "of": FREE_TOKENS}
     step = int(parted[0]) + len(prompt) - 1
-    errors = [gap.relative_error(floats[probe.y][step], served[probe.y][step]) for probe in probed.probes]
+    errors = [distance.relative_error(floats[probe.y][step], served[probe.y][step]) for probe in probed.probes]
     first = next(
         (probe.node for probe, error in zip(probed.probes, errors, strict=True) if 2 * error >= max(errors)), None
     )
@@ -99,12 +100,14 @@ def parity(
     *,
     data: DataLike,
     factory: str | None = None,
+    trust: bool = False,
     backend: str = "cpu",
 ) -> ParityReport:
     """Splits the export gap by cause and by layer. Rows that calibrated the artifact are left out."""
     stored = Artifact.load(artifact)
     held_out = Data.load(data, Text(stored.extras.get(TOKENIZER)))
-    pipeline, manifest = Pipeline(open_source(model, example_inputs, factory), held_out.shapes), stored.manifest
+    pipeline = Pipeline(open_source(model, example_inputs, factory, trust), held_out.shapes)
+    manifest = stored.manifest
     if sheets.weights_hash(pipeline.recognised) != manifest["source_sha256"]:
         raise IcosaError(f"{artifact} was compiled from other weights than those of {pipeline.source.name}")
     session, snaps = Session(stored, backend), _stored_snaps(stored, pipeline.map_weights)
@@ -118,11 +121,15 @@ def parity(
     )
 
     with_probes = _in_onnx_runtime(pipeline, probed.program, lambda weights: weights.array)
-    trained = comparators.run_source(pipeline, stored.program, rows)[0]
+    trained, comparator = comparators.run_source(pipeline, stored.program, rows)
     snapped = _in_onnx_runtime(pipeline, pipeline.recognised, lambda weights: snaps[weights].values())(rows)
     served = session.advance(rows.inputs, rows.steps, rows.streams)
     pairs = _pairs(trained, snapped, served)
-    facts: dict[str, Any] = {name: gap.compare(session.interface, rows, *pair) for name, pair in pairs.items()}
+    discrete = choice_outputs(pipeline.recognised)
+    facts: dict[str, Any] = {
+        name: gap.compare(session.interface, rows, *pair, discrete) for name, pair in pairs.items()
+    }
+    facts |= comparator
     sample = probed.sample(rows)
     trained, served = with_probes(sample), probed.run(sample)
     facts["layers"], facts["codebooks"] = probed.layers(served, trained), []

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from icosa import calibration as snapping
+from icosa import outputs
 from icosa.frontend.source import open_source
 from icosa.geometry import alphabet
 from icosa.geometry.snap import Snap, SnappedMap
 from icosa.ir import files, usage
-from icosa.ir.artifact import TOKENIZER, Artifact, is_artifact
+from icosa.ir.artifact import TOKENIZER, Artifact
 from icosa.ir.errors import IcosaError
 from icosa.ir.graph import Node, Program
 from icosa.ir.ops import MAPS
@@ -22,13 +23,14 @@ from icosa.ir.ports import Interface, Port
 from icosa.linting import MODEL_RULES, listed
 from icosa.lowering.maps import ACTIVATIONS
 from icosa.machine_code import check_backend
-from icosa.measure import comparators, gap
+from icosa.measure import comparators, gap, made_up
+from icosa.measure.kinds import choice_outputs
 from icosa.measure.layers import Probed
 from icosa.measure.rows import Data, DataLike
 from icosa.pipeline import Pipeline
 from icosa.reports import CompileReport, LintReport, RuleError
 from icosa.rules import sheet as sheets
-from icosa.rules.catalogue import RULES
+from icosa.rules.catalogue import ERROR, RULES
 from icosa.rules.findings import Finding
 from icosa.rules.policy import refuses, status
 from icosa.rules.policy_file import load_policy
@@ -36,12 +38,11 @@ from icosa.session import Session, describe
 from icosa.text import Text
 
 
-def _check_output(output: files.PathLike) -> None:
-    path = Path(output)
-    if not path.parent.is_dir():
-        raise IcosaError(f"cannot write {path}: there is no folder {path.parent}")
-    if path.exists() and not (path.is_file() and (path.suffix.lower() == ".icosa" or is_artifact(path))):
-        raise IcosaError(f"{path} exists and is not an artifact: it will not be overwritten")
+def _check_output(output: files.PathLike, inputs: list[Any], force: bool) -> None:
+    """Refuses a wrong path before the work starts. A file named as an artifact is judged when it is to be replaced."""
+    outputs.check_place(output, inputs)
+    if Path(output).suffix.lower() != ".icosa":
+        outputs.check_kind(output, outputs.ARTIFACT, force)
 
 
 def _chosen_snap(method: str, mantissa_bits: int, activations: str) -> Snap:
@@ -86,10 +87,14 @@ def _measure(pipeline: Pipeline, program: Program, session: Session, data: Data)
     rows, earlier = data.rows(session.interface), session.saturated
     served = session.advance(rows.inputs, rows.steps, rows.streams)
     trained, comparator = comparators.run_source(pipeline, program, rows)
-    return gap.compare(session.interface, rows, trained, served) | {
-        "comparator": comparator,
-        "saturated": session.saturated - earlier,
-    }
+    figures = gap.compare(session.interface, rows, trained, served, choice_outputs(pipeline.recognised))
+    return figures | comparator | {"saturated": session.saturated - earlier}
+
+
+def _status(judged: list[Finding], is_measured: bool) -> str:
+    """An artifact with no measured gap is never `released` or a `candidate`."""
+    found = status(judged)
+    return found if is_measured or found in ("refused", "waived") else "unmeasured"
 
 
 def _describe_program(program: Program, snaps: Mapping[Node, SnappedMap], options: dict[str, Any]) -> dict[str, Any]:
@@ -132,16 +137,19 @@ def compile(
     mantissa_bits: int = 2,
     activations: str = "integer",
     factory: str | None = None,
+    trust: bool = False,
+    force: bool = False,
     backend: str = "cpu",
     progress: Callable[[str], object] = lambda _: None,
 ) -> CompileReport:
     """Writes the artifact, or raises `RuleError` with every finding and leaves `output` as it was.
 
     `data`, `calibration` and `fresh` default to the files that the sheet names. `calibration` may also be "none", or
-    "split", the default for the nearest snap, which sets a quarter of `data` aside for it.
+    "split", the default for the nearest snap, which sets a quarter of `data` aside for it. `trust` allows a `.pt2`
+    file, which can run code. `force` lets the artifact replace a file that is not one.
     """
     rules, method = load_policy(policy, strict, listed(waive)), _chosen_snap(snap, mantissa_bits, activations)
-    _check_output(output)
+    _check_output(output, [model, data, calibration, fresh, tokenizer, sheet, policy], force)
     check_backend(backend)
     registered = sheets.Sheet.load(sheet) if sheet else None
     text = _tokenizer(model, tokenizer)
@@ -154,13 +162,16 @@ def compile(
 
     progress("importing the model")
     shapes = next((part.shapes for part in (held_out, seen, unseen) if part), {})
-    pipeline = Pipeline(open_source(model, example_inputs, factory), shapes)
+    pipeline = Pipeline(open_source(model, example_inputs, factory, trust), shapes)
     pipeline.require_weights()
     progress("checking the rules")
     model_hash = sheets.weights_hash(pipeline.recognised)
     findings = [*pipeline.findings(rules), *_sheet_findings(registered, model_hash, held_out)]
     if refuses(rules.judge(findings)):
         raise RuleError(LintReport(rules.name, rules.judge(findings, MODEL_RULES), pipeline.judged))
+    if strict and not (held_out or unseen):
+        message = "there is no data, so the artifact would be unmeasured, which --strict refuses"
+        raise RuleError(LintReport(rules.name, [Finding("few-rows", message, severity=ERROR)], pipeline.judged))
 
     progress("snapping and lowering")
     snaps = pipeline.snaps(method)
@@ -188,6 +199,8 @@ def compile(
         for name, part in (("export_gap", held_out), ("fresh_gap", unseen))
     }
     findings += [finding for part in measured.values() if part for finding in gap.findings(part, bar)]
+    check = None if held_out or unseen else made_up.check(pipeline, snaps, activations, session)
+    findings += check.findings if check else []
     if held_out and gaps:
         probed = Probed(pipeline.recognised, snaps, activations, backend)
         gaps = probed.costed_gaps(probed.run(probed.sample(held_out.rows(interface))))
@@ -195,7 +208,7 @@ def compile(
     judged = rules.judge(findings, RULES)
     manifest = {
         "icosa": version("icosa"),
-        "status": status(judged),
+        "status": _status(judged, is_measured=check is None),
         "source_sha256": model_hash,
         "policy": rules.name,
         "decisions": rules.decisions,
@@ -208,6 +221,7 @@ def compile(
         "calibration": calibrated,
         "bar": bar,
         **measured,
+        "made_up_check": check and check.record,
         "gaps": gaps,
     }
     scales = {
@@ -218,6 +232,7 @@ def compile(
     report = CompileReport(judged, describe(artifact, len(content)))
     if not report.ok:
         raise RuleError(report)
+    outputs.check_kind(output, outputs.ARTIFACT, force)
     files.write_atomically(output, content)
     return report
 
@@ -229,12 +244,14 @@ def draft_sheet(
     *,
     data: DataLike | None = None,
     factory: str | None = None,
+    trust: bool = False,
+    force: bool = False,
 ) -> None:
-    """Writes a sheet that `compile` accepts as it stands, as a candidate. It never overwrites one."""
-    if Path(output).exists():
-        raise IcosaError(f"{output} exists and will not be overwritten")
+    """Writes a sheet that `compile` accepts as it stands, as a candidate. It replaces a file only with `force`."""
+    outputs.check_place(output, [model, data])
+    outputs.check_kind(output, outputs.DRAFT, force)
     held_out = Data.load(data, Text()) if data is not None else None
-    pipeline = Pipeline(open_source(model, example_inputs, factory), (held_out and held_out.shapes) or None)
+    pipeline = Pipeline(open_source(model, example_inputs, factory, trust), (held_out and held_out.shapes) or None)
     fields = {"model.sha256": sheets.weights_hash(pipeline.recognised)}
     if held_out:
         fields["data.evaluation_sha256"] = held_out.sha256()

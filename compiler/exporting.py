@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from icosa import outputs
 from icosa.backends import targets
 from icosa.backends.engine import Records
 from icosa.backends.objects import ObjectFile
@@ -80,11 +81,18 @@ def _cuda(artifact: Artifact, output: Path, target: targets.Target, form: str) -
 
 
 def export(
-    artifact: files.PathLike, output: files.PathLike, *, to: str, target: str | None = None, name: str | None = None
+    artifact: files.PathLike,
+    output: files.PathLike,
+    *,
+    to: str,
+    target: str | None = None,
+    name: str | None = None,
+    force: bool = False,
 ) -> ExportReport:
     """Writes the served program as `onnx`, `object`, `ptx` or `cubin`.
 
     An object comes with a header beside it. Its C names start with `name`, which by default is the output's stem.
+    `force` lets it replace a file that is not an export of the same form.
     """
     form, path = to.lower(), Path(output)
     if form not in FORMS:
@@ -103,9 +111,7 @@ def export(
     if not report.ok:
         raise RuleError(report)
     for written in contents:
-        files.refuse_overwriting(written, artifact)
-    header = path.with_suffix(".h")
-    if header in contents and header.is_file() and b"exported by icosa" not in files.read_bytes(header).split(b"\n")[0]:
-        raise IcosaError(f"{header} was not written by icosa, and will not be overwritten")
+        outputs.check_place(written, [artifact])
+        outputs.check_kind(written, outputs.EXPORTS[form] if written == path else outputs.HEADER, force)
     files.write_together(contents)
     return ExportReport(report, {written: len(content) for written, content in contents.items()}, needs)

@@ -1,7 +1,7 @@
 """The verbs that only read a float model.
 
 A model is an `.onnx`, `.pt2` or IR text file, a checkpoint folder, weights with a `factory`, or a `torch.nn.Module`
-with `example_inputs`.
+with `example_inputs`. A `.pt2` file can run code as it is loaded, so it needs `trust`.
 """
 
 import os
@@ -38,23 +38,26 @@ def lint(
     strict: bool = False,
     waive: str | Iterable[str] = (),
     factory: str | None = None,
+    trust: bool = False,
 ) -> LintReport:
     """Every finding of `policy`, in one run. D37 is judged only if there is a sheet."""
     rules = load_policy(policy, strict, listed(waive), listed(select, ","))
     registered = sheets.Sheet.load(sheet) if sheet else None
-    pipeline = Pipeline(open_source(model, example_inputs, factory))
+    pipeline = Pipeline(open_source(model, example_inputs, factory, trust))
     findings = list(pipeline.findings(rules))
     if registered:
         findings += registered.findings(sheets.weights_hash(pipeline.judged), None)
     return LintReport(rules.name, rules.judge(findings, MODEL_RULES), pipeline.judged)
 
 
-def show_ir(model: Any, example_inputs: Any = None, *, after: str | None = None, factory: str | None = None) -> str:
+def show_ir(
+    model: Any, example_inputs: Any = None, *, after: str | None = None, factory: str | None = None, trust: bool = False
+) -> str:
     """The IR after a pass: by default `recognise`, which has one line a map. An artifact shows its served program."""
     if isinstance(model, str | os.PathLike) and (Path(model).suffix.lower() == ".icosa" or is_artifact(model)):
         if after not in (None, "lower"):
             raise IcosaError("an artifact holds only the served program: give the model to see an earlier pass")
         return Artifact.load(model).text
-    pipeline = Pipeline(open_source(model, example_inputs, factory))
+    pipeline = Pipeline(open_source(model, example_inputs, factory, trust))
     as_given = "import" if isinstance(pipeline.source.model, Program) else "recognise"
     return print_program(pipeline.after(after or as_given))

@@ -6,7 +6,7 @@ from html import escape
 from typing import Any
 
 from icosa.ir.errors import printable
-from icosa.reports import Report, table_lines
+from icosa.reports import Report, comparator_lines, is_understated, table_lines
 from icosa.rules.findings import Finding
 
 PARTS = ("weight_rounding", "kernel", "end_to_end")
@@ -71,7 +71,7 @@ class ParityReport(Report):
         parts, rows = [self.measured[name] for name in PARTS], [["", *(name.replace("_", " ") for name in PARTS)]]
 
         def add(label: str, key: str, form: Any) -> None:
-            if key in parts[0]:
+            if parts[0].get(key) is not None:
                 rows.append([label, *(form(part[key]) for part in parts)])
 
         unit = parts[0].get("loss", {}).get("unit")
@@ -85,6 +85,11 @@ class ParityReport(Report):
             shares = (part.get("agreement", {}).get(name) for part in parts)
             rows.append([f"agreement of {name}", *("" if x is None else f"{x:.2%}" for x in shares)])
         add("score error, RMS", "relative_rms", "{:.2%}".format)
+        for name, figures in self.measured["end_to_end"]["outputs"].items():
+            if is_understated(figures):
+                rows.append(
+                    [f"  of {name}, balanced", *(f"{x['outputs'][name].get('balanced_rms', 0):.2%}" for x in parts)]
+                )
         add("rows", "rows", "{:,}".format)
         return rows
 
@@ -116,6 +121,7 @@ class ParityReport(Report):
         yield from table_lines(self._layers(), range(1, 8))
         yield from table_lines(self._codebooks(), range(1, 6))
         yield from self._divergence()
+        yield from comparator_lines(self.measured)
 
     def to_html(self) -> str:
         layers, names = self.measured["layers"], [name.replace("_", " ") for name in PARTS]
@@ -125,14 +131,14 @@ class ParityReport(Report):
             causes = _bars(names, {"gap": [x["gap"] for x in losses]}, "+.4f", [x["standard_error"] for x in losses])
         else:
             title = "Relative RMS error of the outputs"
-            causes = _bars(names, {"error": [self.measured[name]["relative_rms"] for name in PARTS]}, ".2%")
+            causes = _bars(names, {"error": [self.measured[name]["relative_rms"] or 0 for name in PARTS]}, ".2%")
         series = {"added by weight rounding": "rounding", "added by the kernel": "kernel", "inherited drift": "drift"}
         body = [
             "<h1>Parity report</h1>",
             f"<p>{'Within the bar.' if self.ok else '<strong class=fail>Over the bar.</strong>'}</p>",
             *(f"<p class=fail>{x.severity}: {escape(printable(x.message))}</p>" for x in self.findings),
             _html_table(self._totals()),
-            *(f"<p>{escape(printable(line))}</p>" for line in self._divergence()),
+            *(f"<p>{escape(printable(line))}</p>" for line in (*self._divergence(), *comparator_lines(self.measured))),
             f"<h2>{title}</h2>{causes}",
         ]
         if layers:

@@ -64,6 +64,27 @@ def _weights(weights: Mapping[str, Any]) -> str:
     return f"{weights['read']:,} of {weights['stored']:,} stored ({weights['share']:.1%})"
 
 
+def is_understated(figures: Mapping[str, float]) -> bool:
+    """Whether an output's plain RMS error hides a much larger one in its smaller values."""
+    return figures.get("balanced_rms", 0) > 2 * figures.get("relative_rms", 0) + 0.001
+
+
+def comparator_lines(measured: Mapping[str, Any]) -> Iterator[str]:
+    """Nothing if ONNX Runtime ran the float model."""
+    if measured.get("comparator") == "NumPy":
+        yield "the float side is icosa's own import, in NumPy, so a fault in importing would not show"
+        yield f"ONNX Runtime was not used: {measured.get('comparator_reason', 'it could not run the model')}"
+
+
+def _unmeasured_lines(check: Mapping[str, Any] | None) -> Iterator[str]:
+    yield "not measured: there was no data"
+    if check and check["rows"]:
+        yield f"on {counted(check['rows'], 'made-up row')}, the error apart from snapping is {check['error']:.4f}"
+        yield from comparator_lines(check)
+    elif check:
+        yield "not checked either: no input could be made up that the model takes"
+
+
 def _gap_lines(gap: Mapping[str, Any]) -> Iterator[str]:
     if loss := gap.get("loss"):
         change = f"{loss['gap']:+.4f} +- {loss['standard_error']:.4f}"
@@ -74,7 +95,12 @@ def _gap_lines(gap: Mapping[str, Any]) -> Iterator[str]:
     for name, share in gap.get("agreement", {}).items():
         yield f"{share:.2%} of {name} is the float model's"
     agreement = f", top-1 agreement {gap['top1_agreement']:.2%}" if "top1_agreement" in gap else ""
-    yield f"relative RMS error {gap['relative_rms']:.4f}{agreement}, on {counted(gap['rows'], 'row')}"
+    error = "measured" if gap["relative_rms"] is None else f"relative RMS error {gap['relative_rms']:.4f}{agreement},"
+    yield f"{error} on {counted(gap['rows'], 'row')}"
+    for name, figures in gap.get("outputs", {}).items():
+        if is_understated(figures):
+            yield f"{figures['balanced_rms']:.4f} in {name}, with masks set aside and columns weighed alike"
+    yield from comparator_lines(gap)
 
 
 def _rows(label: str, *lines: str) -> Iterator[str]:
@@ -91,7 +117,7 @@ def _summary_lines(manifest: Mapping[str, Any]) -> Iterator[str]:
     yield from _rows("size", f"{manifest['bytes']:,} bytes: {counted(maps['count'], 'map')}, {blocks}")
     yield from _rows("weights read", f"{_weights(weights)}, {weights['bytes_read']:,} bytes a step")
     gap = manifest["export_gap"]
-    yield from _rows("export gap", *(_gap_lines(gap) if gap else ["not measured: there was no data"]))
+    yield from _rows("export gap", *(_gap_lines(gap) if gap else _unmeasured_lines(manifest.get("made_up_check"))))
     if fresh := manifest["fresh_gap"]:
         yield from _rows("on fresh data", *_gap_lines(fresh))
     if calibration := manifest["calibration"]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from icosa.detokenizer import Detokenizer
 from icosa.ir.artifact import TOKENIZER
 from icosa.ir.errors import IcosaError, first_line
 from icosa.ir.types import Array
@@ -53,10 +54,8 @@ class Text:
         if not self.tokenizer:
             yield from codecs.iterdecode((chunk.astype(np.uint8).tobytes() for chunk in chunks), "utf-8", "replace")
             return
-        from tokenizers.decoders import DecodeStream
-
-        stream = DecodeStream(skip_special_tokens=False)
-        for token in prompt.tolist():
-            stream.step(self.tokenizer, token)
+        detokenizer = Detokenizer(self.tokenizer, prompt.tolist())
         for chunk in chunks:
-            yield "".join(stream.step(self.tokenizer, token) or "" for token in chunk.tolist())
+            yield "".join(map(detokenizer.add, chunk.tolist()))
+        if rest := detokenizer.finish():
+            yield rest

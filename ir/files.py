@@ -2,13 +2,13 @@
 
 import mmap
 import os
-import secrets
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from icosa.ir.errors import IcosaError
+from icosa.ir.temporaries import Temporary, clear_abandoned
 
 type PathLike = str | os.PathLike[str]
 MAPPING_LOCKS = os.name == "nt"  # whether a mapped file can be neither replaced nor deleted
@@ -56,31 +56,22 @@ def read_text(path: PathLike) -> str:
         raise IcosaError(f"{path} is not UTF-8 text (byte {error.start})") from None
 
 
-def refuse_overwriting(output: PathLike, *read: PathLike) -> None:
-    if Path(output).exists() and any(Path(path).exists() and Path(output).samefile(path) for path in read):
-        raise IcosaError(f"{output} is read by this command: it will not be overwritten")
-
-
 def write_together(contents: Mapping[Any, bytes]) -> None:
-    """No file is replaced until all have been written in full."""
-    temporaries: dict[PathLike, Path] = {}
+    """No file is replaced until all have been written in full. A replaced file keeps its mode."""
+    written: dict[PathLike, Temporary] = {}
     try:
-        for path, content in contents.items():
-            if Path(path).exists() and not Path(path).is_file():
-                raise IcosaError(f"cannot write {path}: it is not a regular file")
-            temporaries[path] = Path(path).resolve().parent / f".icosa-{secrets.token_hex(8)}.tmp"
-            with temporaries[path].open("xb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-        for path, temporary in temporaries.items():
-            temporary.replace(Path(path).resolve())
+        with ExitStack() as stack:
+            for path, content in contents.items():
+                target = Path(path).resolve()
+                if target.exists() and not target.is_file():
+                    raise IcosaError(f"cannot write {path}: it is not a regular file")
+                clear_abandoned(target.parent)
+                written[path] = stack.enter_context(Temporary(target))
+                written[path].write(content)
+            for path in written:
+                written[path].commit()
     except OSError as error:
         raise IcosaError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        for temporary in temporaries.values():
-            with suppress(OSError):
-                temporary.unlink()
 
 
 def write_atomically(path: PathLike, content: bytes) -> None:

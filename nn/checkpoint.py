@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -64,18 +66,51 @@ def _static_maps(model: nn.Module) -> dict[str, quaternion.RoutedLinear]:
     }
 
 
-def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
-    """Writes a model made of icosa.nn layers. A static map stores only the blocks on its route."""
+def _is_ours(config: Path) -> bool:
+    try:
+        return "icosa" in json.loads(config.read_bytes()).keys()  # noqa: SIM118 (only a JSON object has keys)
+    except OSError, ValueError, AttributeError:
+        return False
+
+
+def _write(folder: Path, contents: dict[str, bytes]) -> None:
+    """Replaces no file until all are written, and keeps each one's mode.
+
+    The temporary files have fixed names, so those that a killed save left behind are cleared by the next.
+    """
+    temporaries = {name: folder / f".{name}.new" for name in contents}
+    try:
+        for name, temporary in temporaries.items():
+            temporary.unlink(missing_ok=True)
+            with temporary.open("xb") as file:
+                with suppress(OSError):  # there is no such file yet, or the file system has no modes
+                    shutil.copymode(folder / name, temporary)
+                file.write(contents[name])
+                file.flush()
+                os.fsync(file.fileno())
+        for name, temporary in temporaries.items():
+            temporary.replace(folder / name)
+    finally:
+        for temporary in temporaries.values():
+            with suppress(OSError):
+                temporary.unlink()
+
+
+def save(model: nn.Module, folder: str | os.PathLike[str], *, force: bool = False) -> None:
+    """Writes a model made of icosa.nn layers. A static map stores only the blocks on its route.
+
+    It raises `FileExistsError` if the folder holds a checkpoint of another kind, unless `force` is given.
+    """
     config = json.dumps({"icosa": FORMAT, "model": _describe(model)}, indent=1) + "\n"
     tensors = model.state_dict() | {name: layer.routed_blocks() for name, layer in _static_maps(model).items()}
     weights = safetensors.torch.save({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()})
     path = Path(folder)
+    contents = {"config.json": config.encode(), "model.safetensors": weights}
+    existing = [path / name for name in contents if (path / name).exists()]
+    if existing and not force and not _is_ours(path / "config.json"):
+        raise FileExistsError(f"{existing[0]} is not icosa.nn's: it will not be overwritten without force=True")
     path.mkdir(parents=True, exist_ok=True)
-    files = {"model.safetensors": weights, "config.json": config.encode()}
-    for name, content in files.items():
-        (path / f".{name}.new").write_bytes(content)
-    for name in files:
-        (path / f".{name}.new").replace(path / name)
+    _write(path, contents)
 
 
 def load(folder: str | os.PathLike[str]) -> nn.Module:

@@ -46,7 +46,7 @@ _FIELDS: dict[str, dict[str, tuple[Any, str]]] = {
         "kind": ("icosa", "or uor-r4, which holds rows lost against rows gained, and the loss within the noise band"),
         "loss": (0.02, "the served loss may be this share above the float loss"),
         "top1": (0.01, "the served top-1 accuracy may be this much lower"),
-        "relative_rms": (0.25, "the error allowed when there are no labels"),
+        "relative_rms": (0.25, "the error allowed in each output that no class labels score"),
     },
     "outcomes": {"pass": ("", "what follows if the bar is met"), "fail": ("", "and if it is not")},
     "review": {"by": ("", "someone other than the author"), "sha256": ("", "of the weights that they reviewed")},

@@ -120,7 +120,7 @@ def test_the_hash_follows_the_weights_and_not_the_file(files, tmp_path):
     optimised.save(tmp_path / "optimised.onnx")
     torch.export.save(optimised.exported_program, tmp_path / "m.pt2")
     for form in (module, *(tmp_path / name for name in ("folder", "optimised.onnx", "m.pt2"))):
-        assert "sheet-mismatch" not in broken_rules(icosa.lint(form, sheet=sheet))
+        assert "sheet-mismatch" not in broken_rules(icosa.lint(form, sheet=sheet, trust=True))
     with torch.no_grad():
         module[0].bias[3] += 1e-3
     assert "sheet-mismatch" in broken_rules(icosa.lint(module, sheet=sheet))

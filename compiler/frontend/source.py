@@ -94,7 +94,8 @@ def _read_folder(folder: Path) -> Source:
     return _named(_reader().export_checkpoint(folder), "config.json")
 
 
-def open_source(model: Any, example_inputs: Any = None, factory: str | None = None) -> Source:
+def open_source(model: Any, example_inputs: Any = None, factory: str | None = None, trust: bool = False) -> Source:
+    """`trust` allows a `.pt2` file, which PyTorch cannot load without running code that the file may hold."""
     if not isinstance(model, str | os.PathLike):
         return _named(_reader().export_module(model, example_inputs), type(model).__name__)
     path = Path(model)
@@ -111,6 +112,11 @@ def open_source(model: Any, example_inputs: Any = None, factory: str | None = No
         return _read_onnx(path)
     if suffix == ".pt2":
         files.refuse_pointer(path)
+        if not trust:
+            raise IcosaError(
+                f"loading {path} can run code that it holds: "
+                "pass --trust (trust=True in Python) if you trust its author, or give the model as ONNX"
+            )
         return _named(_reader().export_saved_program(path), path.name)
     if suffix in IR_SUFFIXES:
         text = files.read_text(path)

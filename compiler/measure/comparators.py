@@ -1,17 +1,17 @@
 """The float models that the served one is compared with. Each takes and gives `[steps, streams, *shape]`."""
 
+import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import onnx
 
-from icosa.frontend.source import Source
 from icosa.frontend.tensors import graph_inputs, numpy_type
-from icosa.ir.errors import IcosaError
+from icosa.ir.errors import IcosaError, first_line
 from icosa.ir.graph import Program, evaluate
-from icosa.ir.types import F32, Array, Bounds, Shape
+from icosa.ir.types import F32, Array, Bounds
+from icosa.measure import batches
 from icosa.measure.rows import Rows
 from icosa.pipeline import Pipeline
 
@@ -21,20 +21,28 @@ type Step = Callable[[Arrays], Arrays]  # over a leading axis of streams
 _BATCH, _VALUES = 64, 1 << 26  # the most streams, and values, at a time
 
 
+class UnavailableError(Exception):
+    """ONNX Runtime cannot be the comparator. The message says why."""
+
+
 def drive(program: Program, step: Step, inputs: Mapping[str, Array]) -> Arrays:
+    """Every output of `step` that is not state, as float32 or int64."""
     steps, streams = next(iter(inputs.values())).shape[:2]
     following = {f"next_{x.name}": x for x in program.states}
-    names = [name for name in program.outputs if name not in following]
-    results = {name: np.zeros((steps, streams, *program.outputs[name].shape), np.float32) for name in names}
+    results: Arrays = {}
     batch = max(1, min(_BATCH, _VALUES // sum(node.size for node in program.nodes if node.data is None)))
     for start in range(0, streams, batch):
         part, count = slice(start, start + batch), min(batch, streams - start)
         state = {x.name: np.zeros((count, *x.shape)) for x in program.states}
         for t in range(steps):
             outputs = step({name: x[t, part] for name, x in inputs.items()} | state)
-            state = {x.name: outputs[name] for name, x in following.items()}
-            for name in names:
-                results[name][t, part] = outputs[name]
+            state = {x.name: outputs.pop(name) for name, x in following.items()}
+            for name, x in outputs.items():
+                if name not in results:
+                    dtype = np.int64 if x.dtype.kind in "biu" else np.float32
+                    results[name] = np.zeros((steps, streams, *x.shape[1:]), dtype)
+                with np.errstate(over="ignore"):
+                    results[name][t, part] = x
     return results
 
 
@@ -80,20 +88,39 @@ def run_program(program: Program, inputs: Mapping[str, Array]) -> Arrays:
     return drive(program, _numpy_step(program), inputs)
 
 
-def run_source(pipeline: Pipeline, served: Program, rows: Rows) -> tuple[Arrays, str]:
-    """The trained model's outputs and what computed them: ONNX Runtime, unless it has no kernel for the model."""
-    source, program, batched = pipeline.source, pipeline.simplified, takes_batches(pipeline, served)
-    if isinstance(source.model, onnx.ModelProto):
-        with suppress(Exception):  # its errors share no base class
-            return drive(program, onnx_step(source.model, source.folder, program, batched), rows.inputs), "ONNX Runtime"
-    return run_program(program, rows.inputs), "NumPy"
+def run_onnx_runtime(pipeline: Pipeline, rows: Rows, batched: bool) -> Arrays:
+    """The trained model's outputs. It raises `UnavailableError` if ONNX Runtime cannot give them."""
+    source, program = pipeline.source, pipeline.simplified
+    if not isinstance(source.model, onnx.ModelProto):
+        raise UnavailableError("the model is IR text")
+    try:
+        return drive(program, onnx_step(source.model, source.folder, program, batched), rows.inputs)
+    except Exception as error:  # its errors share no base class
+        reason = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", first_line(error))
+        raise UnavailableError(re.sub(r"\S*[/\\]\S*", "...", reason)) from None  # an artifact holds no path
+
+
+def named(unavailable: UnavailableError | None) -> dict[str, str]:
+    """The manifest's record of the comparator."""
+    if unavailable is None:
+        return {"comparator": "ONNX Runtime"}
+    return {"comparator": "NumPy", "comparator_reason": str(unavailable)}
+
+
+def run_source(pipeline: Pipeline, served: Program, rows: Rows) -> tuple[Arrays, dict[str, str]]:
+    """The trained model's outputs, and the record of what computed them: ONNX Runtime, or else NumPy."""
+    try:
+        return run_onnx_runtime(pipeline, rows, takes_batches(pipeline, served)), named(None)
+    except UnavailableError as reason:
+        return run_program(pipeline.simplified, rows.inputs), named(reason)
 
 
 def takes_batches(pipeline: Pipeline, served: Program) -> bool:
     """Whether the source takes any batch. It refuses one whose samples affect each other, as each is served alone."""
     if pipeline.batched is None:
+        batch = batches.checked_batch(pipeline.source, pipeline.imported, pipeline.shapes)
         ranges = {x.name: x.bounds for x in served.inputs}
-        pipeline.batched = _try_a_batch(pipeline.source, pipeline.simplified, pipeline.shapes or {}, ranges)
+        pipeline.batched = bool(batch and pipeline.source.batched and _try_a_batch(batch, pipeline.simplified, ranges))
     return pipeline.batched
 
 
@@ -112,10 +139,9 @@ def check_import(pipeline: Pipeline) -> None:
             )
 
 
-def _try_a_batch(source: Source, program: Program, shapes: Mapping[str, Shape], ranges: Mapping[str, Bounds]) -> bool:
-    if not source.batched:
-        return False
-    rng, count = np.random.default_rng(0), 3
+def _try_a_batch(batch: Program, program: Program, ranges: Mapping[str, Bounds]) -> bool:
+    """Rows that do not mix can still be told their place in the batch by a constant, which a trial shows."""
+    rng, count = np.random.default_rng(0), batches.FEW_ROWS
     feeds = {
         x.name: rng.random((count, *x.shape)) + 0.25
         if x.dtype == F32
@@ -123,21 +149,16 @@ def _try_a_batch(source: Source, program: Program, shapes: Mapping[str, Shape], 
         for x in program.inputs
     }
     try:
-        together = _numpy_step(source.read(shapes, count).program)(
-            {name: x.swapaxes(0, 1) for name, x in feeds.items()}
-        )
+        together = _numpy_step(batch)({name: x.swapaxes(0, 1) for name, x in feeds.items()})
         alone = _numpy_step(program)(feeds)
     except IcosaError:
-        return False  # its shapes only fit a batch of one
+        return False  # the trial's integers are outside a table
     batched = True
     for name, x in alone.items():
         if len(x) == 1 and x.shape == together[name].shape:  # a constant
             batched = False
         elif x.size != together[name].size or not _close(x.ravel(), together[name].ravel()):
-            raise IcosaError(
-                f"output {name} mixes the rows of a batch, or does not keep them on its first axis: "
-                "export the model with that axis fixed in size"
-            )
+            raise batches.refusal(name, "depends on a row's place in the batch, or on the batch's size")
     return batched
 
 

@@ -1,7 +1,7 @@
 """Scores two models on the same rows, and holds the difference against a bar. No score uses a softmax."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from icosa import arrays
 from icosa.ir.errors import IcosaError
 from icosa.ir.ports import Interface
 from icosa.ir.types import Array
+from icosa.measure import distance
 from icosa.measure.rows import Rows
 from icosa.rules.findings import Finding
 from icosa.rules.sheet import UOR_BAR
@@ -18,13 +19,13 @@ SMALLEST_PROBABILITY = 2.0**-32
 FEWEST_ROWS, FEWEST_LABELLED = 16, 100  # with fewer labels, one row is more than a point of accuracy
 
 
-def _row_scores(interface: Interface, output: Array, labels: Array) -> tuple[dict[str, Array], str]:
+def _row_scores(interface: Interface, output: Array, labels: Array, is_choice: bool) -> tuple[dict[str, Array], str]:
     """Each row's loss and top-1 hit, as far as the labels and the output allow, and the loss's unit."""
     labels = arrays.as_numbers("labels", labels).astype(np.float64).ravel()
     if not np.isfinite(labels).all():
         raise IcosaError("the labels have a NaN or an infinite value")
     if labels.size == output.size:
-        if next(iter(interface.outputs.values())).is_float:
+        if not is_choice:
             return {"loss": (output.ravel() - labels) ** 2}, "mean squared error"
         return {"top1": output.ravel() == labels}, ""
     rows = output.reshape(-1, output.shape[-1])
@@ -45,19 +46,36 @@ def _standard_error(differences: Array, steps: int, streams: int) -> float:
     return float(samples.std(ddof=1) / np.sqrt(len(samples))) if len(samples) > 1 else 0.0
 
 
-def relative_error(before: Array, after: Array) -> float:
-    size, error = (float(np.linalg.norm(x)) for x in (before.astype(np.float64), after.astype(np.float64) - before))
-    return min(error / size, 1e9) if size else float(error > 0)
+def output_error(before: Array, after: Array, is_choice: bool) -> float:
+    """What the bar binds in one output `[steps, streams, *shape]`: the share that differs, or the balanced error."""
+    if is_choice:
+        return float((before != after).mean())
+    rows = before.shape[0] * before.shape[1]
+    by_column = before.ndim < 3 or not distance.holds_shares(before)
+    return distance.balanced_error(before.reshape(rows, -1), after.reshape(rows, -1), by_column)
 
 
-def _error(before: Array, after: Array, is_float: bool) -> float:
-    return relative_error(before, after) if is_float else float((before != after).mean())
+def _output_figures(before: Array, after: Array, is_choice: bool, labelled: bool) -> dict[str, Any]:
+    """The bar binds `differs` or `balanced_rms`. An output that class labels score has neither."""
+    figures = {} if is_choice else {"relative_rms": distance.relative_error(before, after)}
+    if not labelled:
+        figures["differs" if is_choice else "balanced_rms"] = output_error(before, after, is_choice)
+    return {name: round(x, 6) for name, x in figures.items()}
 
 
-def _choices(before: Array, after: Array) -> dict[str, Any]:
+def _scored_by_classes(output: Array, labels: Array | None, is_choice: bool) -> bool:
+    """Whether labels judge an output. They say nothing of one that makes the same choice on every row."""
+    if labels is None or (labels.size == output.size and not is_choice):
+        return False
+    chosen = output if labels.size == output.size else output.argmax(-1)
+    return bool((chosen != chosen.flat[0]).any())
+
+
+def _top_choices(before: Array, after: Array) -> dict[str, Any]:
     """A near tie is a row whose two best scores are within a twentieth of the best one's lead over the mean."""
-    second, best = np.moveaxis(np.partition(before, -2)[..., -2:], -1, 0)
-    close, changed = best - second <= (best - before.mean(-1)) / 20, before.argmax(-1) != after.argmax(-1)
+    second, best = np.moveaxis(np.partition(before, -2)[..., -2:].astype(np.float64), -1, 0)
+    close = best - second <= (best - before.mean(-1, np.float64)) / 20
+    changed = before.argmax(-1) != after.argmax(-1)
     ties = {"rows": int(close.sum()), "changed": int((close & changed).sum())}
     return {"top1_agreement": round(1 - float(changed.mean()), 6), "near_ties": ties}
 
@@ -66,26 +84,36 @@ def _agreement(interface: Interface, before: Mapping[str, Array], after: Mapping
     """The share of equal values in each output that is an integer, or a float that holds only signs."""
     signs = {name for name, x in before.items() if np.isin(x, (-1, 0, 1)).all() and x.any()}
     discrete = (name for name, port in interface.outputs.items() if name in signs or not port.is_float)
-    return {name: round(float((np.abs(before[name] - after[name]) < 0.5).mean()), 6) for name in discrete}
+    return {name: round(float(np.isclose(before[name], after[name], 0, 0.499).mean()), 6) for name in discrete}
 
 
 def compare(
-    interface: Interface, rows: Rows, before: Mapping[str, Array], after: Mapping[str, Array]
+    interface: Interface, rows: Rows, before: Mapping[str, Array], after: Mapping[str, Array], choices: Container[str]
 ) -> dict[str, Any]:
-    """`after` against `before`. `relative_rms` is the worst output's; for an integer output, the share that differs."""
+    """`after` against `before`. `choices` names the outputs that hold indices, classes or truth values.
+
+    `outputs` has each output's errors, and `relative_rms` is the worst of those that hold quantities.
+    """
     for name, output in before.items():
-        if not np.isfinite(output).all():
-            raise IcosaError(f"the float model's output {name} is not finite on this data")
+        if np.isnan(output).any():
+            raise IcosaError(f"the float model's output {name} has a NaN on this data")
+    before, after = ({name: distance.finite(x) for name, x in side.items()} for side in (before, after))
     name, port = next(iter(interface.outputs.items()))
     steps, streams = rows.steps, rows.streams
-    errors = [_error(before[name], after[name], port.is_float) for name, port in interface.outputs.items()]
-    result: dict[str, Any] = {"rows": steps * streams, "relative_rms": round(max(errors), 6)}
-    if port.is_float and port.node.shape[-1:] > (1,):
-        result |= _choices(before[name], after[name])
+    labelled = name if _scored_by_classes(before[name], rows.labels, name in choices) else None
+    outputs = {
+        key: _output_figures(before[key], after[key], key in choices, key == labelled) for key in interface.outputs
+    }
+    worst = max((x["relative_rms"] for x in outputs.values() if "relative_rms" in x), default=None)
+    result: dict[str, Any] = {"rows": steps * streams, "relative_rms": worst, "outputs": outputs}
+    if name not in choices and port.node.shape[-1:] > (1,):
+        result |= _top_choices(before[name], after[name])
     if agreement := _agreement(interface, before, after):
         result["agreement"] = agreement
     if rows.labels is not None:
-        (old, unit), (new, _) = (_row_scores(interface, outputs[name], rows.labels) for outputs in (before, after))
+        (old, unit), (new, _) = (
+            _row_scores(interface, side[name], rows.labels, name in choices) for side in (before, after)
+        )
         for score in sorted(old):
             change = new[score].astype(np.float64) - old[score]
             figures = old[score].mean(), new[score].mean(), change.mean(), _standard_error(change, steps, streams)
@@ -114,10 +142,26 @@ def _over_uor_bar(
         yield Finding("export-gap", f"the loss moves by {loss['gap']:+.4g}, outside the noise band of {noise_band:g}")
 
 
+def _outputs_over_bar(outputs: Mapping[str, Mapping[str, float]], bar: Mapping[str, Any]) -> Iterator[Finding]:
+    for name, figures in outputs.items():
+        limit = bar["relative_rms"]
+        if (share := figures.get("differs", 0)) > limit:
+            message = f"{share:.1%} of output {name} differs from the float model's, over the bar of {limit:.1%}"
+            yield Finding("export-gap", message)
+        if (balanced := figures.get("balanced_rms", 0)) > limit:
+            whole = figures["relative_rms"]
+            message = f"the relative RMS error of output {name} is {balanced:.3g}, over the bar of {limit:g}"
+            note = (
+                f"masks are set aside and columns weigh alike: its largest values would make the error seem {whole:.3g}"
+            )
+            yield Finding("export-gap", message, note="" if whole > limit else note)
+
+
 def findings(gap: Mapping[str, Any], bar: Mapping[str, Any]) -> Iterator[Finding]:
     loss, top1 = gap.get("loss"), gap.get("top1")
     if gap["rows"] < (needed := FEWEST_LABELLED if loss or top1 else FEWEST_ROWS):
         yield Finding("few-rows", f"the export gap is measured on {gap['rows']} rows, and judging it needs {needed}")
+    yield from _outputs_over_bar(gap.get("outputs", {}), bar)
     if bar.get("kind") == UOR_BAR and (loss or top1):
         yield from _over_uor_bar(loss, top1, bar["noise_band"])
         return
@@ -127,6 +171,3 @@ def findings(gap: Mapping[str, Any], bar: Mapping[str, Any]) -> Iterator[Finding
     if top1 and -top1["gap"] > bar["top1"]:
         change = f"from {top1['before']:.2%} to {top1['after']:.2%}"
         yield Finding("export-gap", f"top-1 accuracy falls {change}, over the bar of {100 * bar['top1']:g} points")
-    if not loss and not top1 and gap["relative_rms"] > bar["relative_rms"]:
-        message = f"the relative RMS error is {gap['relative_rms']:.3g}, over the bar of {bar['relative_rms']:g}"
-        yield Finding("export-gap", message)

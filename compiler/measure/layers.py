@@ -11,7 +11,7 @@ from icosa.ir.artifact import Artifact
 from icosa.ir.graph import Node, Program
 from icosa.ir.types import Array
 from icosa.lowering.lower import CLAMPED, lower
-from icosa.measure.gap import relative_error
+from icosa.measure.distance import relative_error
 from icosa.measure.probes import Probe, affordable, probed, spread
 from icosa.measure.rows import Rows
 from icosa.session import SaturationWarning, Session

@@ -1,0 +1,82 @@
+"""How far one array of outputs is from another, measured so that large values cannot hide the errors of small ones.
+
+Arrays are `[rows, columns]`, where a column is one element of an output.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from icosa.ir.types import Array
+
+LARGEST_ERROR = 1e9
+_LARGEST_FLOAT = np.finfo(np.float32).max
+_FEWEST_ROWS = 8  # with fewer, a column's size is mostly chance
+_SPARSE = 0.25  # a column with a smaller share of non-zero values has no size of its own
+_SMALLEST_INTEGER_SIZE = 4  # so that being one unit out is not a large error
+_SMALLEST_MASK_OCTAVE = 7  # a mask's magnitude is at least 64
+_GAP_OCTAVES, _GAP_EVIDENCE = 3, 24
+
+
+def finite(x: Array) -> Array:
+    """An infinity as the largest float32 of its sign, which is how the served program may hold it."""
+    return x if x.dtype.kind != "f" or np.isfinite(x).all() else x.clip(-_LARGEST_FLOAT, _LARGEST_FLOAT)
+
+
+def relative_error(before: Array, after: Array) -> float:
+    """The RMS of the difference, over the RMS of `before`."""
+    before, after = finite(before).astype(np.float64), finite(after)
+    size, error = float(np.linalg.norm(before)), float(np.linalg.norm(after - before))
+    if np.isnan(error):
+        return LARGEST_ERROR
+    return min(error / size, LARGEST_ERROR) if size else float(error > 0)
+
+
+def _without_masks(x: Array) -> Iterator[Array]:
+    """Flags for every value, and then for those that remain as each band of far larger values is set aside.
+
+    A band lies above several empty octaves. The chance of such a gap above n values is 2^(-n * octaves), so it takes
+    a wide gap or many values.
+    """
+    yield np.ones(x.shape, bool)
+    octaves, counts = np.unique(np.frexp(x[x != 0])[1], return_counts=True)
+    for lower, upper, below in zip(octaves, octaves[1:], counts.cumsum(), strict=False):
+        empty = int(upper - lower) - 1
+        if upper >= _SMALLEST_MASK_OCTAVE and empty >= _GAP_OCTAVES and empty * below >= _GAP_EVIDENCE:
+            yield np.abs(x) < 2.0 ** int(lower)
+
+
+def _column_error(before: Array, after: Array, kept: Array, least_size: float) -> float:
+    """The RMS, over columns, of each one's relative error on its `kept` values. A column's error counts up to 1."""
+    counts = kept.sum(0)
+    usable = counts >= _FEWEST_ROWS
+    if not usable.any():
+        return 0.0
+    sizes, errors = (np.sqrt((x**2).sum(0, where=kept)[usable] / counts[usable]) for x in (before, after - before))
+    dense = ((before != 0) & kept).sum(0)[usable] >= _SPARSE * counts[usable]
+    typical = np.quantile(sizes[dense], 0.5, method="lower") if dense.any() else np.sqrt(np.mean(sizes**2))
+    sizes = np.where(dense, sizes, np.maximum(sizes, typical)).clip(max(least_size, np.finfo(float).tiny))
+    return float(np.sqrt(np.mean((np.minimum(errors, sizes) / sizes) ** 2)))
+
+
+def holds_shares(x: Array) -> bool:
+    """Whether the last axis is a probability distribution, in which a small share matters little."""
+    return bool(x.shape[-1] > 1 and x.min() >= 0 and x.max() <= 1 and np.allclose(x.sum(-1), 1, atol=1e-2))
+
+
+def balanced_error(before: Array, after: Array, by_column: bool = True) -> float:
+    """The largest relative RMS error that is found by setting masks aside, and by weighing every column alike."""
+    whole, is_integer = relative_error(before, after), before.dtype.kind != "f"
+    if whole == LARGEST_ERROR:
+        return whole
+    before, after = finite(before).astype(np.float64), finite(after).astype(np.float64)
+    if is_integer:
+        zero_point = np.median(before) if np.ptp(before) < 256 else 0  # it is no part of a quantised value's size
+        everything = np.ones(before.shape, bool)
+        return max(whole, _column_error(before - zero_point, after - zero_point, everything, _SMALLEST_INTEGER_SIZE))
+    errors = [whole]
+    for kept in _without_masks(before):
+        errors.append(relative_error(before[kept], after[kept]))
+        if by_column:
+            errors.append(_column_error(before, after, kept, 0))
+    return max(errors)

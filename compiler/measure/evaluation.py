@@ -1,0 +1,22 @@
+"""Walks a program in order, keeping each value only for as long as it is needed."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from icosa.ir.graph import Node, Program
+from icosa.ir.types import Array
+
+
+def walk(program: Program, value_of: Callable[[Node, list[Array]], Array]) -> dict[str, Array]:
+    """The outputs, where `value_of` gives each node's value from those of its operands."""
+    last_user = {operand: node for node in program.nodes for operand in node.inputs}
+    outputs = set(program.outputs.values())
+    values: dict[Node, Array] = {}
+    with np.errstate(all="ignore"):
+        for node in program.nodes:
+            values[node] = value_of(node, [values[x] for x in node.inputs])
+            for operand in set(node.inputs) - outputs:
+                if last_user[operand] is node:
+                    del values[operand]
+    return {name: values[node] for name, node in program.outputs.items()}

@@ -1,0 +1,204 @@
+"""With no data, checks the machine code against the float model on made-up inputs.
+
+This finds a program that computes the wrong thing. It does not measure the gap: the float side has the snapped
+weights, and the inputs are unlike real ones. The error allowed is what the served arithmetic could explain, which is
+found by running the float model again with more noise than that arithmetic adds.
+"""
+
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from icosa.geometry.snap import SnappedMap
+from icosa.ir.graph import INPUT, Node, Program
+from icosa.ir.ports import Interface, Port
+from icosa.ir.types import F32, Array
+from icosa.measure import comparators, distance, gap
+from icosa.measure.comparators import Arrays
+from icosa.measure.evaluation import walk
+from icosa.measure.kinds import choice_outputs
+from icosa.measure.rows import Rows
+from icosa.pipeline import Pipeline
+from icosa.rules.findings import Finding
+from icosa.session import SaturationWarning, Session
+
+TOLERANCE = 0.03  # the error that needs no explaining
+_FEWEST_STREAMS, _MOST_STREAMS, _VALUES = 4, 32, 1 << 21
+_STEPS, _LARGE_STEPS = 4, 2  # of a stateful model
+_LARGE_WEIGHTS = 1 << 24  # beyond this many, ONNX Runtime is spared a copy of them
+_WIDEST_RANGE = 1 << 18  # an integer input with no narrower range of its own is kept small
+_NOISY_RUNS = 3
+_UNDEFINED = ".undefined"
+# Noise, as a share of a value, and for a map's input as a share of its row's largest.
+_FLOAT_NOISE, _OP_NOISE, _MAP_NOISE = 2.0**-21, 2.0**-9, {"integer": 2.0**-8, "icosian": 2.0**-4}
+_SUMS = ("add", "sub", "reduce_sum")
+_EXACT = ("neg", "abs", "min", "max", "select", "floor", "to_float", "reduce_max", "concat", "take", "take_along")
+
+
+def _made_up(port: Port, steps: int, streams: int, small: bool, rng: np.random.Generator) -> Array:
+    """Floats are normal in even streams. In odd ones they lie between 0 and 1, which is in most functions' domains."""
+    shape = (steps, streams, *port.node.shape)
+    if port.is_float:
+        values = rng.standard_normal(shape, np.float32)
+        values[:, 1::2] = rng.uniform(0.05, 0.95, values[:, 1::2].shape)
+        return values
+    low, high = port.node.bounds
+    if small or high - low > _WIDEST_RANGE:
+        low, high = max(low, 0), min(high, 1 if small else 15)
+    return rng.integers(low, high + 1, shape)
+
+
+def _rows(program: Program, interface: Interface, is_large: bool, small_integers: bool) -> Rows:
+    steps = 1 if not interface.states else _LARGE_STEPS if is_large else _STEPS
+    values = steps * sum(node.size for node in program.nodes if node.data is None)
+    streams = _FEWEST_STREAMS if is_large else min(max(_VALUES // max(values, 1), _FEWEST_STREAMS), _MOST_STREAMS)
+    rng = np.random.default_rng(0)
+    inputs = {name: _made_up(port, steps, streams, small_integers, rng) for name, port in interface.inputs.items()}
+    return Rows(inputs, steps, streams, None)
+
+
+def _only(rows: Rows, streams: Array) -> Rows:
+    return Rows({name: x[:, streams] for name, x in rows.inputs.items()}, rows.steps, len(streams), None)
+
+
+@dataclass
+class _FloatModel:
+    """The float program in NumPy, with the weights of `snaps` in place of its own."""
+
+    program: Program
+    snaps: Mapping[Node, SnappedMap]
+    map_noise: float = 0  # if it is not zero, every op that the served program rounds is noisy
+    rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(1))
+
+    def _noise(self, x: Array, size: Any) -> Array:
+        noisy = x + size * self.rng.standard_normal(x.shape, np.float32)
+        return np.where(np.isfinite(noisy), noisy, x)
+
+    def _value(self, node: Node, operands: list[Array]) -> Array:
+        if node.op == "quaternion_map":
+            x, weights, route = operands
+            if snapped := self.snaps.get(node.inputs[1]):
+                weights = snapped.values().astype(np.float32)[None]
+            if self.map_noise:
+                x = self._noise(x, self.map_noise * np.abs(x).max(-1, keepdims=True))
+            return node.evaluate([x, weights, route])
+        y = node.evaluate(operands)
+        if not self.map_noise or node.dtype != F32 or node.rearranges or node.op in _EXACT:
+            return y
+        return self._noise(y, y * (_FLOAT_NOISE if node.op in _SUMS else _OP_NOISE))
+
+    def _step(self, feeds: Arrays) -> Arrays:
+        """A stream in which a NaN arises is outside the model's domain, and is flagged in the output `_UNDEFINED`."""
+        undefined = np.zeros(len(next(iter(feeds.values()))), bool)
+
+        def value_of(node: Node, operands: list[Array]) -> Array:
+            if node.op == INPUT:
+                return feeds[node.name].astype(np.float32 if node.dtype == F32 else np.int64)
+            if not node.inputs:
+                return node.array[None]
+            y = self._value(node, operands)
+            if node.dtype == F32:
+                undefined[...] |= np.isnan(y).reshape(len(y), -1).any(1)
+            return y
+
+        return walk(self.program, value_of) | {_UNDEFINED: undefined}
+
+    def run(self, rows: Rows) -> Arrays:
+        return comparators.drive(self.program, self._step, rows.inputs)
+
+
+def _serve(session: Session, rows: Rows) -> tuple[Arrays, bool]:
+    """The served outputs, and whether a value was clamped."""
+    earlier = session.saturated
+    with warnings.catch_warnings(action="ignore", category=SaturationWarning):
+        return session.advance(rows.inputs, rows.steps, rows.streams), session.saturated > earlier
+
+
+def _usable_streams(session: Session, rows: Rows, expected: Arrays) -> tuple[Array, Arrays]:
+    """The streams in which the float model meets no NaN and the served one clamps nothing, and the served outputs."""
+    served, clamped = _serve(session, rows)
+    streams = np.flatnonzero(~expected[_UNDEFINED].any(0))
+    if clamped:
+        streams = streams[[not _serve(session, _only(rows, np.array([stream])))[1] for stream in streams]]
+    return streams, served
+
+
+def _error(before: Array, after: Array, is_choice: bool) -> float:
+    """The error without the worst quarter of the streams, where a choice may have fallen the other way."""
+    streams = range(before.shape[1])
+    if is_choice:
+        errors = [gap.output_error(before[:, i], after[:, i], True) for i in streams]
+    else:
+        errors = [distance.balanced_error(before[:, i], after[:, i], by_column=False) for i in streams]
+    kept = np.argsort(errors, kind="stable")[: len(streams) - math.ceil(len(streams) / 4)]
+    return gap.output_error(before[:, kept], after[:, kept], is_choice)
+
+
+@dataclass
+class Check:
+    """The outcome. `record` goes in the manifest."""
+
+    record: dict[str, Any]
+    findings: list[Finding]
+
+
+class _Checker:
+    def __init__(self, pipeline: Pipeline, snaps: Mapping[Node, SnappedMap], activations: str) -> None:
+        self.program, self.choices = pipeline.recognised, choice_outputs(pipeline.recognised)
+        self.snapped = _FloatModel(self.program, snaps)
+        self.noisy = _FloatModel(self.program, snaps, _MAP_NOISE[activations])
+
+    def errors(self, before: Arrays, after: Arrays) -> dict[str, float]:
+        return {name: _error(before[name], after[name], name in self.choices) for name in self.program.results}
+
+    def findings(self, rows: Rows, expected: Arrays, errors: Mapping[str, Mapping[str, float]]) -> Iterator[Finding]:
+        """`errors` holds each output's error for each thing that was compared with the float model."""
+        if all(error <= TOLERANCE for part in errors.values() for error in part.values()):
+            return
+        noisy = [self.errors(expected, self.noisy.run(rows)) for _ in range(_NOISY_RUNS)]
+        for name in self.program.results:
+            allowed = TOLERANCE + 2 * max(run[name] for run in noisy)
+            for what, part in errors.items():
+                if part[name] > allowed:
+                    yield Finding(
+                        "export-gap",
+                        f"on made-up inputs, output {name} of {what} has an error of {part[name]:.3g}, "
+                        f"and rounding explains at most {allowed:.3g}",
+                        note="snapped weights are not the cause. If real inputs are unlike these, give them with --data",
+                    )
+
+
+def check(pipeline: Pipeline, snaps: Mapping[Node, SnappedMap], activations: str, session: Session) -> Check:
+    """Compares the machine code with the imported program, and that program with the source in ONNX Runtime."""
+    checker, program = _Checker(pipeline, snaps, activations), pipeline.recognised
+    is_large = sum(node.size for node in program.nodes if node.data is not None) > _LARGE_WEIGHTS
+    for small_integers in (False, True) if session.interface.inputs and program.results else ():
+        rows = _rows(program, session.interface, is_large, small_integers)
+        try:
+            expected = checker.snapped.run(rows)
+        except IndexError:  # an integer input went on to index a table
+            continue
+        streams, served = _usable_streams(session, rows, expected)
+        if len(streams) > 1:
+            break
+    else:
+        return Check({"rows": 0}, [])
+    rows = _only(rows, streams)
+    expected, served = ({name: x[:, streams] for name, x in outputs.items()} for outputs in (expected, served))
+    errors = {"the machine code": checker.errors(expected, served)}
+    try:
+        if is_large:
+            raise comparators.UnavailableError("the model is too large to load twice")
+        source = comparators.run_onnx_runtime(pipeline, rows, pipeline.batched or False)
+        imported = _FloatModel(program, {}).run(rows) if snaps else expected
+        errors["the imported model"] = checker.errors(source, imported)
+        comparator = comparators.named(None)
+    except comparators.UnavailableError as reason:
+        comparator = comparators.named(reason)
+    worst = max(error for part in errors.values() for error in part.values())
+    record = {"rows": rows.steps * rows.streams, "error": round(worst, 4), **comparator}
+    return Check(record, list(checker.findings(rows, expected, errors)))
