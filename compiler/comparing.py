@@ -15,7 +15,7 @@ from icosa.ir.graph import Node, Program
 from icosa.ir.types import Array
 from icosa.measure import choices, comparators, distance, gap
 from icosa.measure.graft import graft
-from icosa.measure.kinds import choice_outputs
+from icosa.measure.kinds import output_kinds
 from icosa.measure.layers import Probed
 from icosa.measure.rows import Data, DataLike, Rows
 from icosa.parity_report import PARTS, ParityReport
@@ -125,10 +125,8 @@ def parity(
     snapped = _in_onnx_runtime(pipeline, pipeline.recognised, lambda weights: snaps[weights].values())(rows)
     served = session.advance(rows.inputs, rows.steps, rows.streams)
     pairs = _pairs(trained, snapped, served)
-    discrete = choice_outputs(pipeline.recognised)
-    facts: dict[str, Any] = {
-        name: gap.compare(session.interface, rows, *pair, discrete) for name, pair in pairs.items()
-    }
+    kinds = output_kinds(pipeline.recognised)
+    facts: dict[str, Any] = {name: gap.compare(session.interface, rows, *pair, kinds) for name, pair in pairs.items()}
     facts |= comparator
     sample = probed.sample(rows)
     trained, served = with_probes(sample), probed.run(sample)

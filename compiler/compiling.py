@@ -24,7 +24,7 @@ from icosa.linting import MODEL_RULES, listed
 from icosa.lowering.maps import ACTIVATIONS
 from icosa.machine_code import check_backend
 from icosa.measure import comparators, gap, made_up
-from icosa.measure.kinds import choice_outputs
+from icosa.measure.kinds import output_kinds
 from icosa.measure.layers import Probed
 from icosa.measure.rows import Data, DataLike
 from icosa.pipeline import Pipeline
@@ -87,7 +87,7 @@ def _measure(pipeline: Pipeline, program: Program, session: Session, data: Data)
     rows, earlier = data.rows(session.interface), session.saturated
     served = session.advance(rows.inputs, rows.steps, rows.streams)
     trained, comparator = comparators.run_source(pipeline, program, rows)
-    figures = gap.compare(session.interface, rows, trained, served, choice_outputs(pipeline.recognised))
+    figures = gap.compare(session.interface, rows, trained, served, output_kinds(pipeline.recognised))
     return figures | comparator | {"saturated": session.saturated - earlier}
 
 

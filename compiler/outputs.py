@@ -87,7 +87,7 @@ def check_place(output: files.PathLike, inputs: Iterable[object] = ()) -> None:
     """Refuses a path where no file can be written, and one of the command's own `inputs`. No force overrides this."""
     path = Path(output)
     if not path.parent.is_dir():
-        raise IcosaError(f"cannot write {path}: there is no folder {path.parent}")
+        raise IcosaError(f"cannot write {path}: there is no folder {path.parent}. Name a file in a folder that exists")
     if path.exists() and not path.is_file():
         raise IcosaError(f"cannot write {path}: it is not a regular file")
     if path.exists() and any(os.path.isfile(x) and path.samefile(x) for x in _files_read(inputs)):  # noqa: PTH113

@@ -116,9 +116,10 @@ def _summary_lines(manifest: Mapping[str, Any]) -> Iterator[str]:
     blocks = f"{counted(maps['blocks'], 'block')} at {maps['bits_per_block']} bits"
     yield from _rows("size", f"{manifest['bytes']:,} bytes: {counted(maps['count'], 'map')}, {blocks}")
     yield from _rows("weights read", f"{_weights(weights)}, {weights['bytes_read']:,} bytes a step")
-    gap = manifest["export_gap"]
-    yield from _rows("export gap", *(_gap_lines(gap) if gap else _unmeasured_lines(manifest.get("made_up_check"))))
-    if fresh := manifest["fresh_gap"]:
+    gap, fresh = manifest["export_gap"], manifest["fresh_gap"]
+    if gap or not fresh:
+        yield from _rows("export gap", *(_gap_lines(gap) if gap else _unmeasured_lines(manifest.get("made_up_check"))))
+    if fresh:
         yield from _rows("on fresh data", *_gap_lines(fresh))
     if calibration := manifest["calibration"]:
         yield from _rows("calibration", f"{counted(calibration['rows'], 'row')}, kept apart from those")

@@ -52,7 +52,12 @@ def export_folder(folder: Path) -> Source:
             else transformers.AutoModel
         )
         model, report = kind.from_pretrained(
-            folder, config=config, dtype=torch.float32, use_safetensors=True, output_loading_info=True
+            folder,
+            config=config,
+            dtype=torch.float32,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
         )
     if report["missing_keys"]:
         raise IcosaError(f"{folder} lacks the weights {min(report['missing_keys'])}")

@@ -13,14 +13,17 @@ from typing import Any
 
 import onnx
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
 from icosa import nn
 from icosa.frontend.locations import SCOPES
 from icosa.frontend.source import Source, Trial
 from icosa.ir.errors import IcosaError, first_line
+from icosa.measure.dependence import row_fault
 from icosa.nn.base import Stateful
 from icosa.nn.weights import matched, read_weights
+
+_TRACED_ROWS = 31  # the most rows whose dependence on each other is followed
 
 
 @contextlib.contextmanager
@@ -125,6 +128,23 @@ def _named_examples(module: torch.nn.Module, examples: Any) -> dict[str, torch.T
     return {name: torch.as_tensor(examples[name]) for name in names}
 
 
+def _rows_are_separate(module: torch.nn.Module, tensors: tuple[torch.Tensor, ...]) -> bool:
+    """Whether one row stands for any batch, in a module that has to be traced at a fixed size.
+
+    Its graph for a few rows shows whether they mix. A trial then shows constants that differ from row to row.
+    """
+    few = tuple(x[:_TRACED_ROWS] for x in tensors)
+    one = tuple(x[:1] for x in tensors)
+    single, batch = (
+        Source("", _to_onnx(torch.export.export(module, x), None, None)).read().program for x in (one, few)
+    )
+    if row_fault(single, batch, len(few[0]), {x.name for x in batch.inputs}):
+        return False
+    with torch.no_grad():
+        alone, together = tree_leaves(module(*one)), tree_leaves(module(*tensors))
+    return all(torch.allclose(a, b[:1], rtol=1e-3, atol=1e-4) for a, b in zip(alone, together, strict=True))
+
+
 def _trace(module: torch.nn.Module, tensors: tuple[torch.Tensor, ...]) -> torch.export.ExportedProgram:
     """Traces with a dynamic batch if the module allows one. An example of one row would freeze it, so it is doubled."""
     with contextlib.suppress(Exception):
@@ -134,10 +154,9 @@ def _trace(module: torch.nn.Module, tensors: tuple[torch.Tensor, ...]) -> torch.
         for x in doubled:
             shapes[x] = {0: torch.export.Dim.DYNAMIC} if x.ndim else {}
         return torch.export.export(module, doubled, dynamic_shapes=shapes)
-    with contextlib.suppress(Exception), torch.no_grad():  # one row stands for any batch, if rows are independent
-        rows = tuple(x[:1] for x in tensors)
-        torch.testing.assert_close(module(*rows), tree_map(lambda y: y[:1], module(*tensors)), rtol=1e-3, atol=1e-4)
-        return torch.export.export(module, rows)
+    with contextlib.suppress(Exception):
+        if len(tensors[0]) > 1 and _rows_are_separate(module, tensors):
+            return torch.export.export(module, tuple(x[:1] for x in tensors))
     return torch.export.export(module, tensors)
 
 

@@ -158,7 +158,7 @@ def _try_a_batch(batch: Program, program: Program, ranges: Mapping[str, Bounds])
         if len(x) == 1 and x.shape == together[name].shape:  # a constant
             batched = False
         elif x.size != together[name].size or not _close(x.ravel(), together[name].ravel()):
-            raise batches.refusal(name, "depends on a row's place in the batch, or on the batch's size")
+            raise batches.refusal(f"output {name} depends on a row's place in the batch, or on the batch's size")
     return batched
 
 

@@ -1,7 +1,7 @@
 """Scores two models on the same rows, and holds the difference against a bar. No score uses a softmax."""
 
 import math
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from icosa.ir.errors import IcosaError
 from icosa.ir.ports import Interface
 from icosa.ir.types import Array
 from icosa.measure import distance
+from icosa.measure.kinds import Kind
 from icosa.measure.rows import Rows
 from icosa.rules.findings import Finding
 from icosa.rules.sheet import UOR_BAR
@@ -19,13 +20,13 @@ SMALLEST_PROBABILITY = 2.0**-32
 FEWEST_ROWS, FEWEST_LABELLED = 16, 100  # with fewer labels, one row is more than a point of accuracy
 
 
-def _row_scores(interface: Interface, output: Array, labels: Array, is_choice: bool) -> tuple[dict[str, Array], str]:
+def _row_scores(interface: Interface, output: Array, labels: Array, kind: Kind) -> tuple[dict[str, Array], str]:
     """Each row's loss and top-1 hit, as far as the labels and the output allow, and the loss's unit."""
     labels = arrays.as_numbers("labels", labels).astype(np.float64).ravel()
     if not np.isfinite(labels).all():
         raise IcosaError("the labels have a NaN or an infinite value")
     if labels.size == output.size:
-        if not is_choice:
+        if kind != Kind.CHOICE:
             return {"loss": (output.ravel() - labels) ** 2}, "mean squared error"
         return {"top1": output.ravel() == labels}, ""
     rows = output.reshape(-1, output.shape[-1])
@@ -46,29 +47,51 @@ def _standard_error(differences: Array, steps: int, streams: int) -> float:
     return float(samples.std(ddof=1) / np.sqrt(len(samples))) if len(samples) > 1 else 0.0
 
 
-def output_error(before: Array, after: Array, is_choice: bool) -> float:
+def _score_gaps(old: Mapping[str, Array], new: Mapping[str, Array], unit: str, rows: Rows) -> dict[str, Any]:
+    """The means of two models' row scores, and the difference between them."""
+    result: dict[str, Any] = {}
+    for score in sorted(old):
+        change = new[score].astype(np.float64) - old[score]
+        figures = {
+            "before": old[score].mean(),
+            "after": new[score].mean(),
+            "gap": change.mean(),
+            "standard_error": _standard_error(change, rows.steps, rows.streams),
+        }
+        result[score] = {name: float(f"{x:.6g}") for name, x in figures.items()}
+    if "top1" in result:
+        result["top1"]["lost"] = int((old["top1"] > new["top1"]).sum())
+        result["top1"]["gained"] = int((old["top1"] < new["top1"]).sum())
+    if "loss" in result:
+        result["loss"]["unit"] = unit
+    return result
+
+
+def output_error(before: Array, after: Array, kind: Kind) -> float:
     """What the bar binds in one output `[steps, streams, *shape]`: the share that differs, or the balanced error."""
-    if is_choice:
+    if kind == Kind.CHOICE:
         return float((before != after).mean())
     rows = before.shape[0] * before.shape[1]
-    by_column = before.ndim < 3 or not distance.holds_shares(before)
+    by_column = kind == Kind.QUANTITY and not (before.ndim > 2 and distance.holds_shares(before))
     return distance.balanced_error(before.reshape(rows, -1), after.reshape(rows, -1), by_column)
 
 
-def _output_figures(before: Array, after: Array, is_choice: bool, labelled: bool) -> dict[str, Any]:
+def _output_figures(before: Array, after: Array, kind: Kind, labelled: bool) -> dict[str, Any]:
     """The bar binds `differs` or `balanced_rms`. An output that class labels score has neither."""
+    is_choice = kind == Kind.CHOICE
     figures = {} if is_choice else {"relative_rms": distance.relative_error(before, after)}
     if not labelled:
-        figures["differs" if is_choice else "balanced_rms"] = output_error(before, after, is_choice)
+        figures["differs" if is_choice else "balanced_rms"] = output_error(before, after, kind)
     return {name: round(x, 6) for name, x in figures.items()}
 
 
-def _scored_by_classes(output: Array, labels: Array | None, is_choice: bool) -> bool:
-    """Whether labels judge an output. They say nothing of one that makes the same choice on every row."""
-    if labels is None or (labels.size == output.size and not is_choice):
-        return False
-    chosen = output if labels.size == output.size else output.argmax(-1)
-    return bool((chosen != chosen.flat[0]).any())
+def _beats_guessing(hits: Array, labels: Array) -> bool:
+    """Whether the float model is right more often than the commonest label is, by two standard errors.
+
+    If it is not, a served model that is wholly wrong could be as accurate, so the labels cannot vouch for it.
+    """
+    commonest = np.unique(labels, return_counts=True)[1].max() / labels.size
+    return bool(hits.mean() > commonest + 2 * math.sqrt(commonest * (1 - commonest) / labels.size))
 
 
 def _top_choices(before: Array, after: Array) -> dict[str, Any]:
@@ -88,45 +111,32 @@ def _agreement(interface: Interface, before: Mapping[str, Array], after: Mapping
 
 
 def compare(
-    interface: Interface, rows: Rows, before: Mapping[str, Array], after: Mapping[str, Array], choices: Container[str]
+    interface: Interface, rows: Rows, before: Mapping[str, Array], after: Mapping[str, Array], kinds: Mapping[str, Kind]
 ) -> dict[str, Any]:
-    """`after` against `before`. `choices` names the outputs that hold indices, classes or truth values.
+    """`after` against `before`.
 
     `outputs` has each output's errors, and `relative_rms` is the worst of those that hold quantities.
     """
+    if not interface.outputs:
+        raise IcosaError("the model gives only its next state, so no gap can be measured: give it another output")
     for name, output in before.items():
         if np.isnan(output).any():
             raise IcosaError(f"the float model's output {name} has a NaN on this data")
     before, after = ({name: distance.finite(x) for name, x in side.items()} for side in (before, after))
     name, port = next(iter(interface.outputs.items()))
-    steps, streams = rows.steps, rows.streams
-    labelled = name if _scored_by_classes(before[name], rows.labels, name in choices) else None
-    outputs = {
-        key: _output_figures(before[key], after[key], key in choices, key == labelled) for key in interface.outputs
-    }
+    scores, labelled = {}, None
+    if rows.labels is not None:
+        (old, unit), (new, _) = (_row_scores(interface, x[name], rows.labels, kinds[name]) for x in (before, after))
+        scores = _score_gaps(old, new, unit, rows)
+        labelled = name if "top1" in old and _beats_guessing(old["top1"], rows.labels) else None
+    outputs = {key: _output_figures(before[key], after[key], kinds[key], key == labelled) for key in interface.outputs}
     worst = max((x["relative_rms"] for x in outputs.values() if "relative_rms" in x), default=None)
-    result: dict[str, Any] = {"rows": steps * streams, "relative_rms": worst, "outputs": outputs}
-    if name not in choices and port.node.shape[-1:] > (1,):
+    result: dict[str, Any] = {"rows": rows.steps * rows.streams, "relative_rms": worst, "outputs": outputs}
+    if kinds[name] != Kind.CHOICE and port.node.shape[-1:] > (1,):
         result |= _top_choices(before[name], after[name])
     if agreement := _agreement(interface, before, after):
         result["agreement"] = agreement
-    if rows.labels is not None:
-        (old, unit), (new, _) = (
-            _row_scores(interface, side[name], rows.labels, name in choices) for side in (before, after)
-        )
-        for score in sorted(old):
-            change = new[score].astype(np.float64) - old[score]
-            figures = old[score].mean(), new[score].mean(), change.mean(), _standard_error(change, steps, streams)
-            names = ("before", "after", "gap", "standard_error")
-            result[score] = {key: float(f"{x:.6g}") for key, x in zip(names, figures, strict=True)}
-        if "top1" in result:
-            result["top1"] |= {
-                "lost": int((old["top1"] > new["top1"]).sum()),
-                "gained": int((old["top1"] < new["top1"]).sum()),
-            }
-        if "loss" in result:
-            result["loss"]["unit"] = unit
-    return result
+    return result | scores
 
 
 def _over_uor_bar(

@@ -1,4 +1,6 @@
-"""Whether an output holds quantities, which can be nearly right, or choices, which are right or wrong."""
+"""What an output holds, which decides how its error is scored."""
+
+from enum import Enum, auto
 
 from icosa.ir.graph import Node, Program
 from icosa.ir.ops import MAPS
@@ -6,6 +8,12 @@ from icosa.ir.types import F32
 
 _DECISIONS = ("less", "equal", "top_k")
 _QUANTITIES = ("to_int", "reduce_sum", "matmul", *MAPS)
+
+
+class Kind(Enum):
+    QUANTITY = auto()  # it can be nearly right, and a small value matters as much as a large one
+    PROBABILITY = auto()  # it can be nearly right, and a small value matters little
+    CHOICE = auto()  # an index, a class or a truth value, which is right or wrong
 
 
 def _is_quantity(output: Node) -> bool:
@@ -25,6 +33,14 @@ def _is_quantity(output: Node) -> bool:
     return False
 
 
-def choice_outputs(program: Program) -> set[str]:
-    """The results of a float program that are indices, classes or truth values."""
-    return {name for name, node in program.results.items() if node.dtype != F32 and not _is_quantity(node)}
+def _kind(output: Node) -> Kind:
+    if output.dtype != F32:
+        return Kind.QUANTITY if _is_quantity(output) else Kind.CHOICE
+    while output.rearranges:
+        output = output.inputs[0]
+    return Kind.PROBABILITY if output.op == "sigmoid" else Kind.QUANTITY
+
+
+def output_kinds(program: Program) -> dict[str, Kind]:
+    """The kind of each result of a float program."""
+    return {name: _kind(node) for name, node in program.results.items()}

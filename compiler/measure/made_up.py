@@ -9,7 +9,7 @@ import math
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from icosa.ir.types import F32, Array
 from icosa.measure import comparators, distance, gap
 from icosa.measure.comparators import Arrays
 from icosa.measure.evaluation import walk
-from icosa.measure.kinds import choice_outputs
+from icosa.measure.kinds import Kind, output_kinds
 from icosa.measure.rows import Rows
 from icosa.pipeline import Pipeline
 from icosa.rules.findings import Finding
@@ -39,25 +39,36 @@ _SUMS = ("add", "sub", "reduce_sum")
 _EXACT = ("neg", "abs", "min", "max", "select", "floor", "to_float", "reduce_max", "concat", "take", "take_along")
 
 
-def _made_up(port: Port, steps: int, streams: int, small: bool, rng: np.random.Generator) -> Array:
-    """Floats are normal in even streams. In odd ones they lie between 0 and 1, which is in most functions' domains."""
+class _Recipe(NamedTuple):
+    """How inputs are made up."""
+
+    float_scale: float
+    small_integers: bool
+
+
+# Each is tried only if the model's domain has too few of the inputs before it.
+_RECIPES = (_Recipe(1, False), _Recipe(1, True), _Recipe(1000, True), _Recipe(-1000, True), _Recipe(0.001, True))
+
+
+def _made_up(port: Port, steps: int, streams: int, recipe: _Recipe, rng: np.random.Generator) -> Array:
+    """Before scaling, floats are normal in even streams. In odd ones they lie between 0 and 1, as most domains do."""
     shape = (steps, streams, *port.node.shape)
     if port.is_float:
         values = rng.standard_normal(shape, np.float32)
         values[:, 1::2] = rng.uniform(0.05, 0.95, values[:, 1::2].shape)
-        return values
+        return values * np.float32(recipe.float_scale)
     low, high = port.node.bounds
-    if small or high - low > _WIDEST_RANGE:
-        low, high = max(low, 0), min(high, 1 if small else 15)
+    if recipe.small_integers or high - low > _WIDEST_RANGE:
+        low, high = max(low, 0), min(high, 1 if recipe.small_integers else 15)
     return rng.integers(low, high + 1, shape)
 
 
-def _rows(program: Program, interface: Interface, is_large: bool, small_integers: bool) -> Rows:
+def _rows(program: Program, interface: Interface, is_large: bool, recipe: _Recipe) -> Rows:
     steps = 1 if not interface.states else _LARGE_STEPS if is_large else _STEPS
     values = steps * sum(node.size for node in program.nodes if node.data is None)
     streams = _FEWEST_STREAMS if is_large else min(max(_VALUES // max(values, 1), _FEWEST_STREAMS), _MOST_STREAMS)
     rng = np.random.default_rng(0)
-    inputs = {name: _made_up(port, steps, streams, small_integers, rng) for name, port in interface.inputs.items()}
+    inputs = {name: _made_up(port, steps, streams, recipe, rng) for name, port in interface.inputs.items()}
     return Rows(inputs, steps, streams, None)
 
 
@@ -127,15 +138,15 @@ def _usable_streams(session: Session, rows: Rows, expected: Arrays) -> tuple[Arr
     return streams, served
 
 
-def _error(before: Array, after: Array, is_choice: bool) -> float:
+def _error(before: Array, after: Array, kind: Kind) -> float:
     """The error without the worst quarter of the streams, where a choice may have fallen the other way."""
     streams = range(before.shape[1])
-    if is_choice:
-        errors = [gap.output_error(before[:, i], after[:, i], True) for i in streams]
+    if kind == Kind.CHOICE:
+        errors = [gap.output_error(before[:, i], after[:, i], kind) for i in streams]
     else:
         errors = [distance.balanced_error(before[:, i], after[:, i], by_column=False) for i in streams]
     kept = np.argsort(errors, kind="stable")[: len(streams) - math.ceil(len(streams) / 4)]
-    return gap.output_error(before[:, kept], after[:, kept], is_choice)
+    return gap.output_error(before[:, kept], after[:, kept], kind)
 
 
 @dataclass
@@ -148,12 +159,12 @@ class Check:
 
 class _Checker:
     def __init__(self, pipeline: Pipeline, snaps: Mapping[Node, SnappedMap], activations: str) -> None:
-        self.program, self.choices = pipeline.recognised, choice_outputs(pipeline.recognised)
+        self.program, self.kinds = pipeline.recognised, output_kinds(pipeline.recognised)
         self.snapped = _FloatModel(self.program, snaps)
         self.noisy = _FloatModel(self.program, snaps, _MAP_NOISE[activations])
 
     def errors(self, before: Arrays, after: Arrays) -> dict[str, float]:
-        return {name: _error(before[name], after[name], name in self.choices) for name in self.program.results}
+        return {name: _error(before[name], after[name], kind) for name, kind in self.kinds.items()}
 
     def findings(self, rows: Rows, expected: Arrays, errors: Mapping[str, Mapping[str, float]]) -> Iterator[Finding]:
         """`errors` holds each output's error for each thing that was compared with the float model."""
@@ -176,8 +187,8 @@ def check(pipeline: Pipeline, snaps: Mapping[Node, SnappedMap], activations: str
     """Compares the machine code with the imported program, and that program with the source in ONNX Runtime."""
     checker, program = _Checker(pipeline, snaps, activations), pipeline.recognised
     is_large = sum(node.size for node in program.nodes if node.data is not None) > _LARGE_WEIGHTS
-    for small_integers in (False, True) if session.interface.inputs and program.results else ():
-        rows = _rows(program, session.interface, is_large, small_integers)
+    for recipe in _RECIPES if session.interface.inputs and program.results else ():
+        rows = _rows(program, session.interface, is_large, recipe)
         try:
             expected = checker.snapped.run(rows)
         except IndexError:  # an integer input went on to index a table

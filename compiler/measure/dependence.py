@@ -1,0 +1,122 @@
+"""Decides from a graph whether the rows of a batch affect each other.
+
+Every element is given a set of bits: one for each row that it depends on, and one for the size of the batch. An
+output's row may have only its own bit.
+"""
+
+from collections.abc import Container
+from functools import reduce
+
+import numpy as np
+
+from icosa.ir.graph import Node, Program, ancestors, evaluate
+from icosa.ir.types import F32, Array
+from icosa.measure.evaluation import walk
+
+_COMPARED_VALUES = 1024  # larger constants are weights, which the size of the batch does not change
+_FOLDING_ERROR = 1e-5  # a constant that is folded for more rows may be summed in another order
+
+
+def _is_small_float(node: Node) -> bool:
+    return node.data is not None and node.dtype == F32 and node.size <= _COMPARED_VALUES
+
+
+def _finite_values(node: Node) -> Array:
+    return np.nan_to_num(node.array, nan=0, posinf=0, neginf=0)
+
+
+def _joined(bits: Array, *axes: int) -> Array:
+    return np.asarray(np.bitwise_or.reduce(bits, axes, keepdims=True))
+
+
+def _plausible_indices(index: Node) -> Array:
+    """An index's values when every run-time number in it is 0, and when every one is 1.
+
+    Rows that are flattened into one table are read at a constant offset for the row, plus such numbers.
+    """
+    nodes = ancestors([index])
+    unknown = {
+        x for x in nodes if x.data is None and (not x.inputs or x.op == "opaque" or x.inputs[-1].dtype == F32)
+    } | {x for x in nodes if x.op in ("take", "take_along") and x.inputs[1].data is None}
+    nodes = ancestors([index], stop=unknown)
+    given = {x: np.stack([np.zeros(x.shape, np.int64), np.ones(x.shape, np.int64)]) for x in nodes if x in unknown}
+    return evaluate(nodes, given)[index]
+
+
+class _Dependence:
+    """Gives the bits of each node in turn. Arrays have the leading axis of samples that `Node.evaluate` takes."""
+
+    def __init__(self, rows: int, batched: Container[str], single: Program) -> None:
+        self.rows, self.batched = rows, batched
+        self.dtype = np.min_scalar_type(1 << rows)
+        self.row_bits = np.array([1 << row for row in range(rows)], self.dtype)
+        known = (_finite_values(x).ravel() for x in single.nodes if _is_small_float(x))
+        self.known_floats = np.unique(np.concatenate([np.zeros(1), *known]))
+
+    def __call__(self, node: Node, operands: list[Array]) -> Array:
+        return np.broadcast_to(self._bits(node, operands), (1, *node.shape))
+
+    def _is_new(self, values: Array) -> Array:
+        """Flags the values that no constant has when there is one row."""
+        values = values.astype(np.float64)
+        margin = _FOLDING_ERROR * np.abs(values).max(initial=0)
+        first = np.searchsorted(self.known_floats, values - margin, "left")
+        return np.asarray(first == np.searchsorted(self.known_floats, values + margin, "right"))
+
+    def _leaf(self, node: Node) -> Array:
+        if node.data is None and node.name in self.batched:
+            return self.row_bits.reshape(-1, *(1,) * (len(node.shape) - 1))
+        if _is_small_float(node):
+            return np.asarray(self._is_new(_finite_values(node)).astype(self.dtype) << self.rows)
+        return np.zeros((), self.dtype)
+
+    def _read(self, node: Node, table: Array, index: Array) -> Array:
+        """A read at a run-time index depends on that index, and on the rows of the table that it can reach."""
+        axis, size = node.attributes["axis"], node.inputs[0].shape[node.attributes["axis"]]
+        if node.op == "take":
+            index = index.reshape(1, *(1,) * axis, *index.shape[1:], *(1,) * (table.ndim - axis - 2))
+        bits = index & (1 << self.rows) - 1  # an offset into the table may well depend on the batch's size
+        if node.inputs[0].data is None:
+            for places in _plausible_indices(node.inputs[1]):
+                bits = bits | node.evaluate([table, places.clip(-size, size - 1)[None]])
+        return np.asarray(bits)
+
+    def _bits(self, node: Node, operands: list[Array]) -> Array:
+        if not node.inputs:
+            return self._leaf(node)
+        if node.elementwise:
+            return np.asarray(reduce(np.bitwise_or, (x[0] for x in operands)))
+        if node.rearranges:
+            return node.rearrange(operands[0][0])
+        match node.op:
+            case "concat":
+                return node.evaluate(operands)
+            case "take" | "take_along":
+                return self._read(node, *operands)
+            case "reduce_sum" | "reduce_max":
+                return _joined(operands[0][0], *node.attributes["axes"])
+            case "top_k":
+                return _joined(operands[0], -1)
+            case "matmul":
+                return np.asarray(_joined(operands[0], -1) | _joined(operands[1], -2))
+        return np.asarray(reduce(np.bitwise_or, (np.bitwise_or.reduce(x, None) for x in operands)))
+
+
+def row_fault(single: Program, batch: Program, rows: int, batched: Container[str]) -> str | None:
+    """Why the rows cannot be served one at a time, if there is a reason.
+
+    `single` and `batch` are one model, read for one row and for `rows`, which is under 64. The `batched` inputs have rows.
+    """
+    dependence = _Dependence(rows, batched, single)
+    # A state that has no batch axis makes the rows consecutive steps.
+    shared_states = {f"next_{x.name}" for x in single.states if x.name not in batched}
+    for name, bits in walk(batch, dependence).items():
+        size = single.outputs[name].size
+        if name in shared_states or (bits.size == size and not bits.any()):
+            continue
+        foreign = bits.reshape(rows, size) & ~dependence.row_bits[:, None] if bits.size == rows * size else None
+        if foreign is None or (foreign & (1 << rows) - 1).any():
+            return f"output {name} mixes the rows of a batch, or does not keep them on its first axis"
+        if foreign.any():
+            return f"output {name} depends on the size of the batch"
+    return None
