@@ -15,7 +15,7 @@ from icosa.ir.ports import Interface
 from icosa.ir.types import Array, Bounds, Shape
 
 RANDOM = ".random"  # the sampler's four words, which travel with the state
-INVALID = ".invalid"  # a word there that becomes non-zero when a float input is not finite
+INVALID = ".invalid"  # a word there that becomes non-zero when a float input is refused
 UNDECIDED = -1  # a token that the sampler is to choose
 type Results = Mapping[str, tuple[np.dtype[Any], Shape]]
 _SEED_WORDS, _SEED_ROUNDS = (0x243F6A88, 0x13198A2E), 32

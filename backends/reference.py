@@ -41,9 +41,9 @@ class Reference(Engine):
         for name, port in records.interface.inputs.items():
             if port.is_float and mode & Mode.FLOAT_INPUTS:
                 floats = given[name].view(np.float32)
-                finite = np.isfinite(floats)
-                given[INVALID] += ~finite.reshape(len(floats), -1).all(1)
-                port.encode(np.where(finite, floats, 0), given)
+                refused = port.refused(floats)
+                given[INVALID] += refused.reshape(len(floats), -1).any(1)
+                port.encode(np.where(refused, 0, floats), given)
         values = evaluate(program.nodes, {x: given[x.name].astype(np.int64) for x in program.inputs})
         records.outputs.pack(outputs, {name: values[x] for name, x in program.results.items()})
         records.states.pack(states, {x.name: values[following] for x, following in program.states.items()})
@@ -55,9 +55,11 @@ class Reference(Engine):
     def _sample(self, states: Array, outputs: Array, mode: Mode) -> Array:
         records = self.records
         assert records.interface.language
-        weights = outputs[:, records.outputs.fields[records.interface.language[1].name]]
+        port = records.interface.language[1]
+        weights = outputs[:, records.outputs.fields[port.name]]
         if mode & Mode.GREEDY:
-            return np.asarray(weights.argmax(1))
+            scores = weights if port.shares_exponents else port.decode(records.outputs.unpack(outputs))
+            return np.asarray(scores.reshape(weights.shape).argmax(1))
         words = states[:, records.states.fields[RANDOM]]
         draws, following = next_random(list(words.astype(np.uint32).T))
         words[:] = np.array(following).T.astype(np.int32)

@@ -84,10 +84,10 @@ class Frame:
         return results
 
     def refuse_invalid(self, inputs: Mapping[str, Any]) -> None:
-        self.integers[INVALID][...] = 0
+        self.integers[INVALID][...], ports = 0, self.interface.inputs
         given = {name: inputs[name] for name in self._floats if isinstance(inputs[name], np.ndarray)}
         with np.errstate(over="ignore"):
-            known = [name for name, x in given.items() if not np.isfinite(x.astype(_FLOAT)).all()]
+            known = [name for name, x in given.items() if ports[name].refused(x.astype(_FLOAT)).any()]
         raise not_finite(known[:1] or self._floats)
 
     def next_states(self) -> dict[str, Array]:

@@ -43,14 +43,15 @@ class Chain:
         return tuple((x.op, *map(number.get, x.inputs)) if x.inputs else x.array.flat[0] for x in self.nodes)
 
     def __call__(self, x: Array) -> Array:
-        """Evaluates it in float64. A move changes nothing, and a constant stands for its first element."""
-        values = {self.source: x}
+        """Evaluates it in float64, unless `x` is float32. A constant stands for its first element."""
+        values, floats = {self.source: x}, np.float32 if x.dtype == np.float32 else np.float64
         with np.errstate(all="ignore"):
             for node in self.nodes:
                 if node.rearranges:
-                    values[node] = values[node.inputs[0]]
+                    value = values[node.inputs[0]]
                 elif node.inputs:
-                    values[node] = OPS[node.op].meaning(*map(values.get, node.inputs), **node.attributes)
+                    value = OPS[node.op].meaning(*map(values.get, node.inputs), **node.attributes)
                 else:
-                    values[node] = np.array(node.array.flat[0], np.float64 if node.dtype == F32 else np.int64)
+                    value = node.array.flat[0]
+                values[node] = np.asarray(value, floats if node.dtype == F32 else np.int64)
         return values[self.end]

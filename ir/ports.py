@@ -1,7 +1,7 @@
 """How the caller's values meet a served program.
 
-A float tensor `X` is served as two integer tensors, `X` and `X.exponent`, with the value `X * 2^exponent`. There is one
-exponent for each row. Converting at this boundary is not part of serving.
+A float tensor `X` is served as two integer tensors, `X` and `X.exponent`, with the value `X * 2^exponent`. Each element
+has its own exponent, except where a row's can share one at no loss. Converting at this boundary is not part of serving.
 """
 
 import math
@@ -18,6 +18,7 @@ from icosa.ir.types import Array, Shape
 EXPONENT = ".exponent"
 EXPONENT_RANGE = (-512, 511)
 SATURATED = ".saturated"  # the state that counts values clamped to a table's domain
+INFINITY = 2.0**400  # stands for it: no float32 factor brings it back into range
 _ROW = 32
 
 
@@ -33,8 +34,13 @@ def exponent_shape(shape: Shape) -> Shape:
     return tuple(1 if axis in row_axes(shape) else n for axis, n in enumerate(shape))
 
 
+def is_language(token: Node, scores: Node) -> bool:
+    """Whether these are one token, and one row over its vocabulary."""
+    return token.size == 1 and token.bounds == (0, scores.size - 1) and scores.shape[-1:] == (scores.size,)
+
+
 def not_finite(names: Iterable[str]) -> IcosaError:
-    return IcosaError(f"input {' or '.join(names)} has a NaN, or a value that is infinite in float32")
+    return IcosaError(f"input {' or '.join(names)} has a NaN, or an infinity that a map would read")
 
 
 @dataclass(frozen=True)
@@ -44,10 +50,15 @@ class Port:
     name: str
     node: Node  # its type and range alone, so that a port keeps no weights alive
     is_float: bool
+    shares_exponents: bool  # whether a row of several elements has one
 
     @cached_property
     def _row_axes(self) -> tuple[int, ...]:
-        return tuple(axis - len(self.node.shape) for axis in row_axes(self.node.shape))
+        return tuple(axis - len(self.node.shape) for axis in row_axes(self.node.shape) if self.shares_exponents)
+
+    def refused(self, floats: Array) -> Array:
+        """Which float32 values it cannot take. An infinity would erase the values that share its exponent."""
+        return np.asarray(~np.isfinite(floats) if self.shares_exponents else np.isnan(floats))
 
     def check_integers(self, values: Array) -> None:
         low, high = self.node.bounds
@@ -56,7 +67,7 @@ class Port:
             raise IcosaError(f"input {self.name} takes whole numbers from {low} to {high}")
 
     def encode(self, values: Array, integers: Mapping[str, Array]) -> None:
-        """Writes `values`, which must be finite and in range, into this port's arrays among `integers`."""
+        """Writes `values`, which must be in range, into this port's arrays among `integers`."""
         m = integers[self.name]
         values = values.reshape(m.shape)
         if not self.is_float:
@@ -65,10 +76,10 @@ class Port:
             return
         with np.errstate(over="ignore"):
             values = values.astype(np.float32, copy=False)
-        peaks = np.abs(values).max(self._row_axes, keepdims=True)
-        if not np.isfinite(peaks).all():
+        if self.refused(values).any():
             raise not_finite([self.name])
-        exponents = np.frexp(peaks)[1] - 30
+        values = values.astype(np.float64).clip(-INFINITY, INFINITY)
+        exponents = np.frexp(np.abs(values).max(self._row_axes, keepdims=True))[1] - 30
         m[...], integers[self.name + EXPONENT][...] = np.ldexp(values, -exponents), exponents
 
     def decode(self, integers: Mapping[str, Array]) -> Array:
@@ -86,10 +97,13 @@ class Interface:
 
     @staticmethod
     def of(program: Program) -> Interface:
+        def port(name: str, node: Node, exponent: Node | None) -> Port:
+            shell = placeholder(name, node.type, node.proven)
+            return Port(name, shell, exponent is not None, exponent is not None and exponent.size < node.size)
+
         def ports(nodes: Mapping[str, Node]) -> dict[str, Port]:
             names = (name for name in nodes if not name.endswith((EXPONENT, SATURATED)))
-            shells = {name: placeholder(name, nodes[name].type, nodes[name].proven) for name in names}
-            return {name: Port(name, shell, name + EXPONENT in nodes) for name, shell in shells.items()}
+            return {name: port(name, nodes[name], nodes.get(name + EXPONENT)) for name in names}
 
         states = {x.name: x for x in program.states}
         return Interface(
@@ -104,10 +118,8 @@ class Interface:
         if len(self.inputs) != 1 or len(self.outputs) != 1:
             return None
         (token,), (weights,) = self.inputs.values(), self.outputs.values()
-        vocabulary = weights.node.size
-        one_row = weights.is_float and weights.node.shape[-1:] == (vocabulary,)
-        one_token = not token.is_float and token.node.size == 1 and token.node.bounds == (0, vocabulary - 1)
-        return (token, weights) if one_row and one_token else None
+        fits = weights.is_float and not token.is_float and is_language(token.node, weights.node)
+        return (token, weights) if fits else None
 
     @property
     def gives_weights(self) -> bool:

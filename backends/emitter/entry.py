@@ -6,6 +6,7 @@
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from icosa.backends.emitter import boundary, selection
@@ -62,7 +63,9 @@ def sample(emitter: StepEmitter, mode: Value, following: Memory) -> None:
         return
     weights, size = emitter.field("outputs", language[1].name), language[1].node.size
     with code.when((mode & Mode.GREEDY).nonzero()):
-        token = selection.first_largest(machine, weights, size)
+        exponents = emitter.field("outputs", language[1].name + EXPONENT)
+        keys = weights.load if language[1].shares_exponents else partial(boundary.order_keys, weights, exponents)
+        token = selection.first_largest(machine, keys, size)
         with machine.once():
             following.store(0, token)
     with code.when((mode & Mode.SEEDED).nonzero()):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from icosa.backends.emitter.code import Memory, Value, Variable
-from icosa.backends.emitter.machine import Machine
+from icosa.backends.emitter.machine import Machine, Term
 from icosa.backends.emitter.primitives import shift_and_add
 from icosa.ir.types import Bounds
 
@@ -14,11 +14,11 @@ def _indices(position: Value, lanes: int) -> Value:
     return position.code.vector(range(lanes)) + position.resized(32)
 
 
-def first_largest(machine: Machine, row: Memory, size: int) -> Value:
-    largest = machine.fold(size, row.load, Value.maximum, machine.code.constant(-_LARGEST))
+def first_largest(machine: Machine, values: Term, size: int) -> Value:
+    largest = machine.fold(size, values, Value.maximum, machine.code.constant(-_LARGEST))
 
     def index(position: Value, lanes: int) -> Value:
-        return row.load(position, lanes).equals(largest).choose(_indices(position, lanes), size)
+        return values(position, lanes).equals(largest).choose(_indices(position, lanes), size)
 
     return machine.fold(size, index, Value.minimum, machine.code.constant(size))
 

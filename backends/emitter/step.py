@@ -168,7 +168,7 @@ class StepEmitter:
         with self.machine.rows(rows, size) as (machine, row, start):
             values, result = self._memory(source) + start, self._memory(step.vector) + row.times(k)
             if k == 1:
-                index = selection.first_largest(machine, values, size)
+                index = selection.first_largest(machine, values.load, size)
                 with machine.once():
                     result.store(0, index)
             elif details["ordered"]:

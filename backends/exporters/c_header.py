@@ -13,7 +13,8 @@ _HEADER = """\
 /* {name}: an integer program for {target}, exported by icosa. Link it with the object file that came with it.
  *
  * It has no float, multiply or divide, calls no library and keeps nothing of its own: the caller owns all memory.
- * A float tensor X is the integers X and X_exponent, with the value X * 2^exponent. Each row has one exponent.
+ * A float tensor X is the integers X and X_exponent, with the value X * 2^exponent. Each element has its own
+ * exponent, or each row has one: the comment on each field gives its shape.
  */
 #ifndef ICOSA_{name}_H
 #define ICOSA_{name}_H

@@ -1,5 +1,6 @@
 """Lowers float IR to the served program, and records each place where the two differ in kind."""
 
+import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import reduce
@@ -11,29 +12,24 @@ from icosa.geometry.snap import SnappedMap
 from icosa.ir import build, ports
 from icosa.ir.chains import Chain, chain_sources
 from icosa.ir.errors import IcosaError
-from icosa.ir.graph import CONST, INPUT, Node, Program, ancestors, at, constant, make, placeholder
-from icosa.ir.ops import magnitude
+from icosa.ir.graph import CONST, INPUT, Node, Program, at, constant, make, placeholder
 from icosa.ir.types import F32, I32, LIMIT, Type
 from icosa.ir.verify import SERVED
-from icosa.lowering import obstacles, scaled, tables
+from icosa.lowering import arithmetic, functions, obstacles, ordering, scaled, tables
+from icosa.lowering.chains import cancels_near_zero, is_function
 from icosa.lowering.maps import lower_map
+from icosa.lowering.precision import FULL, Precision, Precisions
 from icosa.lowering.scaled import Scaled
-from icosa.passes.searches import scoring_nodes
 from icosa.passes.simplify import simplify
 
 CLAMPED = ".clamped."
-TABLE_BITS = 15  # of the magnitude of an embedding's entries, and of a codebook's
-_FUNCTIONS = frozenset({"sqrt", "exp", "log", "tanh", "sigmoid", "softplus", "erf", "sin", "cos", "atan", "asinh"})
+_EMBEDDING_BITS = 15  # of the magnitude of its entries
 
 
 @dataclass
 class Lowered:
     program: Program = field(init=False)
     gaps: list[dict[str, Any]] = field(default_factory=list)
-
-
-def _needs_table(node: Node) -> bool:
-    return node.op in _FUNCTIONS or node.op == "pow" or (node.op == "div" and node.inputs[1].data is None)
 
 
 def _prepare(program: Program) -> Program:
@@ -52,16 +48,14 @@ def _prepare(program: Program) -> Program:
     return program.rewrite(program.stage, rule)
 
 
-def _feedback(program: Program) -> set[Node]:
-    """The nodes on a path from a state to its own next value."""
-    found: set[Node] = set()
-    for state, following in program.states.items():
-        reached = {state}
-        for node in ancestors([following]):
-            if not reached.isdisjoint(node.inputs):
-                reached.add(node)
-        found |= reached
-    return found
+def _only_maps_read(program: Program, node: Node, row: int) -> bool:
+    """Whether each use is by a map that takes whole rows of this size. It would align their exponents anyway."""
+    return node not in program.outputs.values() and all(
+        _only_maps_read(program, user, row)
+        if user.op == "reshape"
+        else user.op == "quaternion_map" and node.shape[1] % row == 0
+        for user in program.users[node]
+    )
 
 
 class _Lowering:
@@ -72,15 +66,14 @@ class _Lowering:
         self.inputs: list[Node] = []
         self.saturated: dict[str, Node] = {}
         self.fitted: dict[Hashable, tables.Table | None] = {}
-        self.feedback, self.sources = _feedback(program), chain_sources(program)
-        self.scoring = scoring_nodes(program)
+        self.precisions, self.sources = Precisions(program), chain_sources(program)
 
     def run(self, count_each: bool) -> Lowered:
         for node in self.program.nodes:
             if node not in self.sources:
                 for operand in node.inputs:
                     self.lower_chain(operand)
-                self.lower(node, None)
+                self.lower(node, self.precisions[node])
         outputs = {}
         for name, node in self.program.outputs.items():
             self.lower_chain(node)
@@ -96,26 +89,38 @@ class _Lowering:
         self.result.program = simplify(Program(SERVED, tuple(self.inputs), outputs), SERVED)
         return self.result
 
-    def lower(self, node: Node, chain: Chain | None) -> None:
+    def lower(self, node: Node, precision: Precision) -> None:
         with at(node.location):
-            self.define(node, self.tabulated(chain) if chain else self.lowered(node))
+            self.define(node, self.lowered(node, precision))
+
+    def is_lowered(self, node: Node) -> bool:
+        return node in self.floats or node in self.integers
 
     def lower_chain(self, end: Node) -> None:
-        """Lowers the end of a one-input chain when it is first read: as one table if that is needed and fits."""
-        needed, plan = {end}, []
-        for node in reversed(Chain(self.sources[end], end).nodes if end in self.sources else []):
-            if node in needed and node not in self.floats and node not in self.integers:
-                chain = Chain(self.sources[node], node)
-                whole = node.dtype == F32 and any(map(_needs_table, chain.nodes)) and self.table(chain)
-                plan.append((node, chain if whole else None))
-                needed.update(() if whole else node.inputs)
-        for node, tabulated in reversed(plan):
-            self.lower(node, tabulated)
+        """Lowers the end of a one-input chain when it is first read."""
+        if self.is_lowered(end):
+            return
+        chain = Chain(self.sources[end], end)
+        x, ops = self.floats[chain.source], "+".join(dict.fromkeys(x.op for x in chain.nodes if is_function(x)))
+        if ops and (table := self.table(chain)):
+            self.record("table", end, f"a chain with {ops}", table.error)
+            with at(end.location):
+                self.define(end, tables.look_up(table, x, f"table.{ops.replace('+', '_')}"))
+            return
+        for node in chain.nodes:
+            if not self.is_lowered(node):
+                self.lower(node, FULL if ops else self.precisions[node])
+        if ops and end.dtype == F32 and (line := cancels_near_zero(chain)):
+            with at(end.location):
+                self.define(end, functions.linear_near_zero(x, self.floats[end], *line))
 
     def table(self, chain: Chain) -> tables.Table | None:
-        signed = self.floats[chain.source].m.bounds[0] < 0
+        """One table for the whole chain, if its input is noisy and one fits."""
+        if chain.end.dtype != F32 or not self.precisions[chain.end].noisy:
+            return None
+        signed = self.floats[chain.source].is_signed
         if (key := (signed, chain.signature)) not in self.fitted:
-            self.fitted[key] = tables.fit(chain, signed, lone_op=sum(bool(x.inputs) for x in chain.nodes) == 1)
+            self.fitted[key] = tables.fit(chain, signed)
         return self.fitted[key]
 
     def define(self, node: Node, value: Scaled | Node) -> None:
@@ -124,14 +129,14 @@ class _Lowering:
         elif value.m.shape == node.shape:
             self.floats[node] = value
         else:
-            self.floats[node] = Scaled(build.broadcast(value.m, node.shape), value.e, value.slack)
+            self.floats[node] = Scaled(build.broadcast(value.m, node.shape), value.e, value.slack, value.rough)
 
     def record(self, kind: str, node: Node, what: str, error: float | None = None) -> None:
         measured = {} if error is None else {"error": float(f"{error:.3g}")}
         self.result.gaps.append({"kind": kind, "what": what, "where": str(node.location), **measured})
 
     def count(self, flags: Node) -> None:
-        """Of the gap that was recorded last."""
+        """Counts clamped values for the latest approximation."""
         total = build.reshape(build.reduce_sum(flags, range(len(flags.shape))))
         self.saturated[f"{CLAMPED}{len(self.result.gaps) - 1}"] = total
 
@@ -148,18 +153,16 @@ class _Lowering:
             index = build.select(index < 0, index + size, index)
         return self.clamped(index, 0, size - 1, node, "an index")
 
-    def tabulated(self, chain: Chain) -> Scaled:
-        x, table = self.floats[chain.source], self.table(chain)
-        assert table is not None
-        ops = "+".join(dict.fromkeys(node.op for node in chain.nodes if _needs_table(node)))
-        y, beyond = tables.look_up(table, x, f"table.{ops.replace('+', '_')}")
-        domain = f", for inputs below 2^{table.low + table.rows - 1}" if beyond else ""
-        self.record("table", chain.end, f"a chain with {ops}{domain}", table.error)
-        if beyond:
-            self.count(beyond)
-        return y
+    def function(self, node: Node, *x: Scaled) -> Scaled:
+        self.record("table", node, f"the function {node.op}", functions.ERROR)
+        if node.op in ("sin", "cos"):
+            self.record("clamp", node, f"{node.op} keeps its phase for inputs below 2^{functions.PERIODIC_LIMIT}")
+            self.count(functions.at_least(x[0], functions.PERIODIC_LIMIT))
+        if node.op == "div":
+            return arithmetic.multiply(x[0], functions.reciprocal(x[1]))
+        return functions.power(*x) if node.op == "pow" else functions.FUNCTIONS[node.op](*x)
 
-    def lowered(self, node: Node) -> Scaled | Node:
+    def lowered(self, node: Node, precision: Precision) -> Scaled | Node:
         if node.op == INPUT:
             return self.input(node)
         if node.op == CONST:
@@ -169,7 +172,7 @@ class _Lowering:
         if node.op in ("take", "take_along"):
             return self.read(node)
         if node.inputs[-1].dtype == F32:
-            return self.float_op(node, *(self.floats[x] for x in node.inputs if x.dtype == F32))
+            return self.float_op(node, precision, *(self.floats[x] for x in node.inputs if x.dtype == F32))
         return self.integer_op(node, *(self.integers[x] for x in node.inputs))
 
     def input(self, node: Node) -> Scaled | Node:
@@ -179,9 +182,13 @@ class _Lowering:
             self.inputs.append(placeholder(node.name, node.type, obstacles.input_range(self.program, node)))
             return self.inputs[-1]
         m = placeholder(node.name, Type(I32, node.shape), (-LIMIT, LIMIT))
-        e = placeholder(node.name + ports.EXPONENT, Type(I32, ports.exponent_shape(node.shape)), ports.EXPONENT_RANGE)
+        by_rows = ports.exponent_shape(node.shape)
+        shares = node not in self.program.states and _only_maps_read(
+            self.program, node, node.size // math.prod(by_rows)
+        )
+        e = placeholder(node.name + ports.EXPONENT, Type(I32, by_rows if shares else node.shape), ports.EXPONENT_RANGE)
         self.inputs += [m, e]
-        return Scaled(m, e, scaled.UNKNOWN).normalised(ports.row_axes(node.shape), zero_is_smallest=True)
+        return Scaled(m, e, scaled.UNKNOWN, rough=shares)
 
     def constant(self, node: Node) -> Scaled | Node:
         if node.dtype != F32:
@@ -203,56 +210,52 @@ class _Lowering:
         index = self.index(node, x.shape[axis])
         if x.dtype != F32:
             return make(node.op, self.integers[x], index, axis=axis)
-        if x.data is None or node.op != "take":
+        if node not in self.precisions.embeddings:
             return self.floats[x].moved(lambda part: make(node.op, part, index, axis=axis))
-        # A table of weights is stored in 16 bits, with an exponent for each row.
-        rows = Scaled.constant(x.array, x.name, TABLE_BITS, [other for other in range(len(x.shape)) if other != axis])
-        return Scaled.of_integers(build.take(rows.m, index, axis), build.take(rows.e, index, axis), 0)
+        rows = Scaled.constant(x.array, x.name, _EMBEDDING_BITS, [n for n in range(len(x.shape)) if n != axis])
+        return Scaled.of_integers(build.take(rows.m, index, axis), build.take(rows.e, index, axis), 0, rough=True)
 
-    def float_op(self, node: Node, *x: Scaled) -> Scaled | Node:
-        usual = TABLE_BITS if node in self.scoring else scaled.PRODUCT_BITS
-        bits = scaled.FEEDBACK_BITS if node in self.feedback else usual
+    def float_op(self, node: Node, precision: Precision, *x: Scaled) -> Scaled | Node:
+        if is_function(node):
+            return self.function(node, *x)
         match node.op:
-            case "add" | "sub":
-                return scaled.add(x[0], x[1], node.op)
+            case "add":
+                return arithmetic.add(x[0], x[1], precision)
+            case "sub":
+                return arithmetic.add(x[0], -x[1], precision)
             case "neg":
                 return -x[0]
             case "abs":
                 return abs(x[0])
             case "min" | "max":
-                return scaled.extreme(node.op, *x)
+                return ordering.extreme(node.op, *x)
             case "less" | "equal":
-                return scaled.compare(node.op, *x)
+                return ordering.compare(node.op, *x)
             case "select":
                 return scaled.select(self.integers[node.inputs[0]], *x)
             case "mul":
-                return scaled.multiply(x[0], x[1], bits)
-            case "div" if x[1].values is not None:
-                with np.errstate(divide="ignore"):
-                    return scaled.multiply(x[0], Scaled.constant((1 / x[1].values).astype(np.float32)), bits)
+                return arithmetic.multiply(x[0], x[1], precision)
             case "div":
-                return scaled.multiply(x[0], self.tabulated(Chain(node.inputs[1], 1 / node.inputs[1])), bits)
+                with np.errstate(divide="ignore"):
+                    return arithmetic.times_constant(x[0], 1 / node.inputs[1].array.astype(np.float64), precision)
             case "floor":
-                return scaled.floor(x[0])
+                return ordering.floor(x[0])
             case "to_int":
                 limit = obstacles.TRUNCATION_LIMIT
-                return self.clamped(scaled.truncated(x[0], limit), -limit, limit, node, "a float made whole")
+                return self.clamped(ordering.truncated(x[0], limit), -limit, limit, node, "a float-to-integer cast")
             case "reduce_sum":
-                return scaled.total(x[0], node.attributes["axes"])
+                return arithmetic.total(x[0], node.attributes["axes"], precision)
             case "reduce_max":
-                return scaled.largest(x[0], node.attributes["axes"])
+                return ordering.largest(x[0], node.attributes["axes"])
             case "top_k":
-                return make("top_k", scaled.order_key(x[0], [len(node.shape) - 1]), **node.attributes)
+                return make("top_k", ordering.order_key(x[0], [len(node.shape) - 1]), **node.attributes)
             case "concat":
                 return scaled.concat(x, node.attributes["axis"])
-        if node.rearranges:
-            return x[0].moved(lambda part: make(node.op, part, **node.attributes))
-        (variable,) = {operand for operand in node.inputs if operand.op != CONST or operand.size > 1}
-        return self.tabulated(Chain(variable, node))
+        return x[0].moved(lambda part: make(node.op, part, **node.attributes), precision.may_share)
 
     def integer_op(self, node: Node, *x: Node) -> Scaled | Node:
         if node.op == "to_float":
-            return Scaled.of_integers(x[0], constant(0), 0 if magnitude(x[0].bounds) <= 1 else scaled.UNKNOWN)
+            return Scaled.of_integers(x[0], constant(0), scaled.UNKNOWN)
         return obstacles.integer_op(node.op, x, node.attributes)
 
     def output(self, name: str, node: Node) -> dict[str, Node]:
@@ -262,10 +265,20 @@ class _Lowering:
         if node.dtype != F32:
             y = self.integers[node]
             return {name: self.clamped(y, *self.integers[state].bounds, node, f"state {state.name}") if state else y}
-        axes = ports.row_axes(node.shape)
-        x = self.floats[node].aligned(axes) if state else self.floats[node].normalised(axes)
-        e = build.broadcast(build.clamp(x.e, *ports.EXPONENT_RANGE), ports.exponent_shape(node.shape))
-        return {name: x.m, name + ports.EXPONENT: e}
+        x = self.floats[node]
+        if not state and (x.shares_exponents or self.is_sampled(name)):
+            x, shape = x.normalised(ports.row_axes(node.shape)), ports.exponent_shape(node.shape)
+        else:
+            x, shape = x if state else x.normal, node.shape
+        return {name: x.m, name + ports.EXPONENT: build.broadcast(build.clamp(x.e, *ports.EXPONENT_RANGE), shape)}
+
+    def is_sampled(self, name: str) -> bool:
+        """Whether an output holds a language model's weights, which the sampler sums as integers."""
+        given = [x for x in self.program.inputs if x not in self.program.states]
+        if len(given) != 1 or len(self.program.results) != 1 or given[0].dtype == F32:
+            return False
+        weights = self.floats[self.program.results[name]]
+        return ports.is_language(self.integers[given[0]], weights.m) and not weights.is_signed
 
 
 def lower(program: Program, snaps: Mapping[Node, SnappedMap], activations: str, count_each: bool = False) -> Lowered:

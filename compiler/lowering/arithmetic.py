@@ -1,0 +1,114 @@
+"""Sums and products of scaled values. Each result is finer than float32's, unless a `Precision` asks for less."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from icosa.ir import build
+from icosa.ir.graph import Node, constant, make
+from icosa.ir.types import LIMIT, Array
+from icosa.lowering.precision import FULL, Precision
+from icosa.lowering.scaled import ROUGH_SLACK, SMALLEST, UNKNOWN, WIDTH, Scaled, offset, rounded_shift, shifted_down
+
+_FINE_SLACK = 2
+_PRODUCT_SLACK = 14  # of a rough product
+_SCALAR_BITS = 18  # at least, for a factor that is one constant: its error would move every element the same way
+_BIAS_SPREAD, _GAIN_SPREAD = 2.0**14, 2.0**10  # the most, from smallest to largest, for constants to share an exponent
+_SHORT_SUM = 128  # noisy terms that one word can sum
+
+
+def _ready(x: Scaled, precision: Precision) -> Scaled:
+    return x.ready(ROUGH_SLACK if precision.noisy else _FINE_SLACK, precision.may_share)
+
+
+def _is_even(values: Array, spread: float) -> bool:
+    return bool(np.abs(values).max() <= spread * np.abs(values).min())
+
+
+def add(a: Scaled, b: Scaled, precision: Precision = FULL) -> Scaled:
+    """Rounds to the nearest."""
+    if a.is_zero or b.is_zero:
+        return b if a.is_zero else a
+    if a.values is not None:
+        a, b = b, a
+    if a.rough and b.values is not None and _is_even(b.values, _BIAS_SPREAD):
+        # No sum is much smaller than its constant, unless it cancels, so none needs an exponent of its own.
+        a, b = a.ready(ROUGH_SLACK, may_share=True), Scaled.constant(b.values, b.m.name, axes=range(b.values.ndim))
+    else:
+        a, b = _ready(a, precision), _ready(b, precision)
+    e = build.maximum(a.e, b.e)
+    m = (shifted_down(a.m, e - a.e) + shifted_down(b.m, e - b.e) + 1) >> 1
+    rough = a.rough or b.rough
+    # A small sum of rough operands has no more to give than they had, so its slack does not grow with cancellation.
+    can_cancel = not rough and (a.is_signed or b.is_signed)
+    return Scaled(m, offset(e, 1), UNKNOWN if can_cancel else max(a.slack, b.slack) + 1, rough)
+
+
+def times_constant(a: Scaled, values: Array | float, precision: Precision = FULL, name: str = "") -> Scaled:
+    numbers = np.asarray(values, np.float64)
+    bits = precision.bits if numbers.size > 1 else max(precision.bits, _SCALAR_BITS)
+    factor = Scaled.constant(numbers, bits=bits)
+    multiplier, exponent = factor.m.array, factor.e.array + bits
+    shares = a.rough and (numbers.size == 1 or (precision.may_share and _is_even(numbers[numbers != 0], _GAIN_SPREAD)))
+    if (multiplier == 1 << (bits - 1)).all():
+        a = a if shares else a.ready(UNKNOWN)
+        m, slack, exponent = a.m, a.slack, exponent - 1
+    else:
+        a = a.ready(_PRODUCT_SLACK - 2, may_share=True) if shares else _ready(a, precision)
+        common = int(np.bitwise_or.reduce(multiplier, axis=None)) | 1 << (bits - 1)
+        unused = (common & -common).bit_length() - 1  # low bits that no multiplier has
+        m, slack = make("product", a.m, constant(multiplier >> unused, name), shift=bits - unused), a.slack + 1
+    if not shares:
+        return Scaled(m, a.e + constant(exponent, name and f"{name}.exponent"), slack, a.rough)
+    top = int(exponent.max())
+    shifts = constant(np.where(numbers == 0, 0, top - exponent), name and f"{name}.shift")
+    return Scaled(m >> shifts, offset(a.e, top), slack + min(shifts.bounds[1], 1 + shifts.bounds[1] // 4), rough=True)
+
+
+def _leading_bits(x: Node, bits: int) -> Node:
+    """The top `bits` of a full-width mantissa, rounded."""
+    return x if bits == WIDTH else build.minimum(rounded_shift(x, WIDTH - bits), (1 << bits) - 1)
+
+
+def _rough_product(a: Scaled, b: Scaled, bits: int) -> Scaled:
+    """Both operands share exponents, and so does the result."""
+    if a is b:
+        a = b = abs(a.ready(0, may_share=True))
+    elif a.slack + b.slack > _PRODUCT_SLACK:
+        a, b = (x.ready(_PRODUCT_SLACK // 2, may_share=True) for x in (a, b))
+    shift = make("headroom", abs(b.m))
+    m = make("product", a.m, _leading_bits(b.m << shift, bits), shift=bits)
+    return Scaled(m >> shift, offset(a.e + b.e, WIDTH), a.slack + b.slack + 2, rough=True)
+
+
+def multiply(a: Scaled, b: Scaled, precision: Precision = FULL) -> Scaled:
+    """One operand keeps its full width. The other is rounded to the precision's bits, element by element."""
+    if (a.values is None, a.m.size, a.rough) < (b.values is None, b.m.size, b.rough):
+        a, b = b, a
+    if a.is_zero or b.is_zero:
+        return Scaled(constant(0), constant(SMALLEST), 0)
+    if b.values is not None:
+        return times_constant(a, b.values, precision, b.m.name)
+    if precision.may_share and a.shares_exponents and b.shares_exponents and b.m.size > b.e.size:
+        return _rough_product(a, b, precision.bits)
+    if a is b:
+        a = b = abs(a.normal)
+    a = a.ready(_PRODUCT_SLACK - 1, may_share=True) if a.rough and precision.may_share else _ready(a, precision)
+    m = make("product", a.m, _leading_bits(b.normal.m, precision.bits), shift=precision.bits)
+    return Scaled(m, offset(a.e + b.normal.e, WIDTH), a.slack + 1, a.rough)
+
+
+def total(x: Scaled, axes: Sequence[int], precision: Precision = FULL) -> Scaled:
+    """A word cannot hold a long sum, so the terms' high and low bits are summed apart."""
+    count = math.prod(x.m.shape[axis] for axis in axes)
+    bits = (count - 1).bit_length()
+    if precision.noisy and count <= _SHORT_SUM:
+        x = x.ready(13 - bits, precision.may_share).aligned(axes)
+        summed = build.reduce_sum(rounded_shift(x.m, bits + 1), axes)
+        return Scaled(summed, offset(x.e, bits + 1), UNKNOWN)
+    x = x.ready(_FINE_SLACK, precision.may_share).aligned(axes)
+    dropped = max(2 * bits + 1 - WIDTH, 0)  # of the low bits, whose sum must fit a word too
+    high = build.clamp(build.reduce_sum(x.m >> bits, axes), -LIMIT, LIMIT)
+    low = build.reduce_sum(rounded_shift(x.m & (1 << bits) - 1, dropped), axes)
+    return add(Scaled(high, offset(x.e, bits), UNKNOWN), Scaled(low, offset(x.e, dropped), UNKNOWN))

@@ -1,0 +1,171 @@
+"""Decides from the graph how finely each float op is served, so that width is paid for only where it is needed.
+
+A map rounds its inputs to 11 bits. So what comes from maps is `noisy`: short products and interpolated tables add
+nothing that matters to its error. What also ends in maps is `absorbed`: its small elements matter to no one, so
+they may share an exponent with the large. Everything else is served at least as finely as float32 would.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from icosa.ir.graph import CONST, Node, Program, ancestors
+from icosa.ir.types import F32, LIMIT
+from icosa.passes.searches import scoring_nodes
+
+_FULL_BITS, _NOISY_BITS, _FEEDBACK_BITS = LIMIT.bit_length(), 12, 14
+_LARGE_OFFSET = 64  # adding more than this can put a map's noise far below the value
+_LARGE_TABLE, _LONG_ROW, _COLUMN_SPREAD = 4096, 16, 2.0**8
+
+
+@dataclass(frozen=True)
+class Precision:
+    bits: int = _FULL_BITS  # of a multiplier
+    noisy: bool = False
+    may_share: bool = False  # whether its elements may share exponents
+
+
+FULL = Precision()
+
+
+def _variables(node: Node) -> list[Node]:
+    return [x for x in node.inputs if x.dtype == F32 and x.op != CONST]
+
+
+def _moves(node: Node) -> bool:
+    return node.rearranges or node.op == "concat"
+
+
+def _is_linear(node: Node) -> bool:
+    if node.op in ("mul", "div"):
+        return node.inputs[1].op == CONST or (node.op == "mul" and node.inputs[0].op == CONST)
+    return _moves(node) or node.op in ("add", "sub", "neg", "reduce_sum")
+
+
+def _downstream(program: Program, seeds: Iterable[Node], passes: Callable[[Node], bool]) -> set[Node]:
+    """The seeds, and each node that reads one of those found and `passes`."""
+    found = set(seeds)
+    for node in program.nodes:
+        if not found.isdisjoint(node.inputs) and passes(node):
+            found.add(node)
+    return found
+
+
+def _upstream(program: Program, seeds: Iterable[Node], passes: Callable[[Node], bool]) -> set[Node]:
+    """The seeds, and the float operands of each node found that `passes`."""
+    found = set(seeds)
+    for node in reversed(program.nodes):
+        if node in found and passes(node):
+            found.update(_variables(node))
+    return found
+
+
+def _maps(program: Program) -> list[Node]:
+    return [node for node in program.nodes if node.op == "quaternion_map"]
+
+
+def _absorbed(program: Program) -> set[Node]:
+    """The values whose every use is read by a map in the end, or is added to a map's result."""
+    mapped = _downstream(program, _maps(program), lambda node: _is_linear(node) and len(_variables(node)) == 1)
+
+    def absorbs(user: Node, operand: Node) -> bool:
+        others = set(user.inputs) - {operand}
+        return user.op == "quaternion_map" or (user.op in ("add", "sub") and not mapped.isdisjoint(others))
+
+    exposed, count = set(program.results.values()), 0
+    while count < len(exposed):  # again for what reaches a result through state
+        count = len(exposed)
+        for node in reversed(program.nodes):
+            if node in exposed:
+                exposed.update(x for x in node.inputs if not absorbs(node, x))
+        exposed.update(following for state, following in program.states.items() if state in exposed)
+    return set(program.nodes) - exposed
+
+
+def _is_embedding(node: Node) -> bool:
+    """Whether it reads long rows of a large table, whose columns are of similar sizes."""
+    if node.op != "take" or node.dtype != F32 or (table := node.inputs[0]).data is None or table.size < _LARGE_TABLE:
+        return False
+    columns = np.abs(table.array).max(node.attributes["axis"])
+    return bool(columns.size >= _LONG_ROW and columns.max() <= _COLUMN_SPREAD * np.median(columns))
+
+
+def _adds_large_offset(node: Node) -> bool:
+    constants = (x for x in node.inputs if x.data is not None)
+    return node.op in ("add", "sub") and any(np.abs(x.array).max() > _LARGE_OFFSET for x in constants)
+
+
+def _noisy(program: Program, sources: set[Node]) -> set[Node]:
+    """A product is noisy if either factor is, and anything else if all of its operands are."""
+    states, count = set[Node](), -1
+    while count < len(states):  # at first, every state that a source can reach
+        count, reached = len(states), _downstream(program, sources | states, lambda _: True)
+        states = {state for state, following in program.states.items() if following in reached}
+    while True:
+        noisy = sources | states
+        for node in program.nodes:
+            operands = [x in noisy for x in _variables(node)]
+            if any(operands) and (all(operands) or node.op in ("mul", "div")) and not _adds_large_offset(node):
+                noisy.add(node)
+        if not (exact := {state for state in states if program.states[state] not in noisy}):
+            return noisy
+        states -= exact
+
+
+def _feedback(program: Program) -> set[Node]:
+    """The nodes on a path from a state to its own next value."""
+    found: set[Node] = set()
+    for state, following in program.states.items():
+        found |= _downstream(program, [state], set(ancestors([following])).__contains__)
+    return found
+
+
+def _decays(program: Program, feedback: set[Node]) -> set[Node]:
+    """Products with state itself, and their factors. One near 1 sets a time constant by its last bits."""
+    kept = _downstream(program, program.states, _moves)
+    products = (node for node in feedback if node.op == "mul" and not kept.isdisjoint(node.inputs))
+    return _upstream(program, products, lambda node: node.elementwise or _moves(node))
+
+
+def _cancelling(program: Program) -> set[Node]:
+    """What leads to a difference of two products, of which one is summed, as in E[x^2] - E[x]^2."""
+    products = [node for node in program.nodes if node.op == "mul" and len(_variables(node)) == 2]
+    with_product = _downstream(program, products, _is_linear)
+    with_sum = _downstream(program, (node for node in with_product if node.op == "reduce_sum"), _is_linear)
+    differences = (
+        node
+        for node in program.nodes
+        if node.op in ("add", "sub") and with_product.issuperset(node.inputs) and not with_sum.isdisjoint(node.inputs)
+    )
+    return _upstream(program, differences, _is_linear)
+
+
+def _ranked(program: Program) -> set[Node]:
+    """Functions whose results a top-k orders, as after a softmax. A table would flatten their differences."""
+
+    def keeps_order(node: Node) -> bool:
+        whole_rows = {x for x in _variables(node) if x.size == node.size}
+        return node.op == "top_k" or _moves(node) or (node.elementwise and len(whole_rows) == 1)
+
+    found = _upstream(program, (node for node in program.nodes if node.op == "top_k"), keeps_order)
+    return {node for node in found if keeps_order(node)}
+
+
+class Precisions:
+    """Gives each node's precision. `embeddings` are the reads of tables that can be stored in 16 bits."""
+
+    def __init__(self, program: Program) -> None:
+        self._absorbed, self._feedback = _absorbed(program), _feedback(program)
+        self.embeddings = {node for node in self._absorbed if _is_embedding(node)}
+        self._noisy = _noisy(program, {*_maps(program), *self.embeddings})
+        self._delicate = _decays(program, self._feedback) | _cancelling(program) | _ranked(program)
+        self._delicate |= scoring_nodes(program)
+
+    def __getitem__(self, node: Node) -> Precision:
+        if node not in self._noisy:
+            return FULL
+        may_share = node in self._absorbed
+        if node in self._delicate:
+            return Precision(may_share=may_share)
+        return Precision(_FEEDBACK_BITS if node in self._feedback else _NOISY_BITS, True, may_share)
