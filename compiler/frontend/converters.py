@@ -1,9 +1,10 @@
 """The table of ONNX converters, and the view of an ONNX node that each receives."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+from icosa.frontend.onnx_types import ElementTypes
 from icosa.ir.graph import Node, make
 from icosa.ir.types import Type
 
@@ -26,16 +27,25 @@ def stand_in(reads: Iterable[Node], type_: Type, name: str = "a guess", reason: 
     return make("opaque", *reads, name=name, reason=reason, dtype=type_.dtype, shape=type_.shape)
 
 
+def unread_attributes(names: Iterable[str], reads: Sequence[Any] = ()) -> UnsupportedError:
+    """The refusal of a node with attributes that may change what it computes."""
+    return UnsupportedError(f"with {', '.join(sorted(names))}, which icosa does not read", reads)
+
+
 @dataclass(frozen=True)
 class Call:
-    """One ONNX node, with its operands already imported. An omitted operand is None."""
+    """One ONNX node, with its operands already imported. An omitted operand is None.
+
+    A converter must `get` or `ignore` each attribute. The node is refused if any is left in `unread`.
+    """
 
     op: str
     opset: int
     operands: Sequence[Any]
     attributes: dict[str, Any]
+    unread: set[str]
     results: int
-    element_types: Mapping[Node, int]
+    types: ElementTypes
     run: Callable[[Any, Sequence[Any]], list[Any]]  # imports a subgraph, given its inputs
 
     def __getitem__(self, position: int) -> Node:
@@ -49,10 +59,23 @@ class Call:
 
     def element_type(self, position: int) -> int | None:
         """The ONNX type of an operand, where that is known."""
-        return self.element_types.get(self.operands[position]) if self.optional(position) else None
+        return self.types.of(self.optional(position))
 
     def get(self, attribute: str, default: Any = None) -> Any:
+        self.unread.discard(attribute)
         return self.attributes.get(attribute, default)
+
+    def ignore(self, *attributes: str) -> None:
+        """Declares that these attributes cannot change the results."""
+        self.unread.difference_update(attributes)
+
+    def with_attributes(self, **attributes: Any) -> Call:
+        """A call with only these attributes. Reading them does not count as reading this call's."""
+        return replace(self, attributes=attributes, unread=set())
+
+    def with_defaults(self, **defaults: Any) -> Call:
+        """The same call, with these values for any attributes that it lacks."""
+        return replace(self, attributes=defaults | self.attributes)
 
     def integers(self, position: int, attribute: str = "") -> list[int] | None:
         """A constant list of integers, which older opsets give as an attribute."""
@@ -86,3 +109,9 @@ def converts[Registered: Converter](*ops: str) -> Callable[[Registered], Registe
         return converter
 
     return register
+
+
+def as_op(call: Call, op: str, *operands: Node | None) -> Node:
+    """The first result of another op's converter, with this call's attributes."""
+    y = CONVERTERS[op](replace(call, op=op, operands=operands, results=1))
+    return y if isinstance(y, Node) else y[0]

@@ -8,16 +8,23 @@ import numpy as np
 from onnx import TensorProto
 
 from icosa.frontend.converters import CONVERTERS, Call, UnsupportedError, converts, normal_axis
-from icosa.frontend.onnx_bits import wrapped
+from icosa.frontend.onnx_types import REAL_TYPES
+from icosa.frontend.onnx_widths import unsigned, within, wrapped, wrapped_if_needed
 from icosa.frontend.tensors import integer_range, ir_dtype, type_name
-from icosa.ir import build, graph
+from icosa.ir import build
 from icosa.ir.graph import Node, constant, make
 from icosa.ir.ops import magnitude
 from icosa.ir.types import F32, LIMIT
 
+_ALWAYS_WHOLE = 2.0**23  # a float32 this large has no fraction
+
 
 def as_type(x: Node, dtype: str) -> Node:
     return x if x.dtype == dtype else make("to_float" if dtype == F32 else "to_int", x)
+
+
+def plus(x: Node, bias: Node | None) -> Node:
+    return x + bias if bias else x
 
 
 @converts(*"Add Sub Mul Neg Abs Sqrt Exp Log Tanh Sigmoid Softplus Erf Sin Cos Atan Asinh Floor Less Equal".split())  # noqa: SIM905
@@ -29,6 +36,27 @@ def rounded(x: Node) -> Node:
     """To the nearest whole number, and halves to the even one."""
     up = make("floor", x + 0.5)
     return build.select(make("equal", up - x, 0.5), make("floor", up * 0.5) * 2, up)
+
+
+@converts("Round")
+def _round(call: Call) -> Node:
+    """Adding a half to a large odd number would round it to an even one."""
+    x = call[0]
+    return build.select(abs(x) < _ALWAYS_WHOLE, rounded(x), x)
+
+
+@converts("Expm1", "Log1p", "Sinh")
+def _exact_near_zero(call: Call) -> Node:
+    """These spellings cancel near zero. That costs nothing in a table, which is made in float64."""
+    x = call[0]
+    if x.data is not None:  # it would be folded in float32
+        with np.errstate(all="ignore"):
+            return constant(getattr(np, call.op.lower())(x.array), x.name)
+    if call.op == "Expm1":
+        return make("exp", x) - 1
+    if call.op == "Log1p":
+        return make("log", x + 1)
+    return (make("exp", x) - make("exp", -x)) * 0.5
 
 
 def _leak(x: Node, slope: Node | float) -> Node:
@@ -44,10 +72,6 @@ CONVERTERS.update(
         "And": lambda c: build.minimum(c[0], c[1]),
         "Ceil": lambda c: -make("floor", -c[0]),
         "Cosh": lambda c: (make("exp", c[0]) + make("exp", -c[0])) * 0.5,
-        "Expm1": lambda c: make("exp", c[0]) - 1,
-        "Log1p": lambda c: make("log", c[0] + 1),
-        "Round": lambda c: rounded(c[0]),
-        "Sinh": lambda c: (make("exp", c[0]) - make("exp", -c[0])) * 0.5,
         "Elu": lambda c: _elu(c[0], c.get("alpha", 1.0)),
         "Greater": lambda c: c[0] > c[1],
         "GreaterOrEqual": lambda c: 1 - (c[0] < c[1]),
@@ -73,7 +97,6 @@ CONVERTERS.update(
         "Sum": lambda c: reduce(Node.__add__, c.operands),
         "Where": lambda c: build.select(c[0], c[1], c[2]),
         "Xor": lambda c: abs(c[0] - c[1]),
-        "CastLike": lambda c: as_type(c[0], c[1].dtype),
     }
 )
 
@@ -103,11 +126,12 @@ def _div(call: Call) -> Node:
 
 @converts("Mod")
 def _mod(call: Call) -> Node:
+    truncates = call.get("fmod")
     size = call[1].proven[0] if call[1].data is not None and call[1].size == 1 and call[1].proven else 0
-    if size > 0 and size.bit_count() == 1 and not call.get("fmod"):
+    if size > 0 and size.bit_count() == 1 and not truncates:
         return call[0] & call[1] - 1
     rest = _long_division(call)[1]
-    if call.get("fmod") or (rest.proven and rest.bounds[0] >= 0):
+    if truncates or (rest.proven and rest.bounds[0] >= 0):
         return rest
     return build.clamp(build.select(rest < 0, rest + call[1], rest), 0, call[1] - 1)
 
@@ -132,42 +156,41 @@ def _clip(call: Call) -> Node:
     return x
 
 
-@converts("Cast")
-def _cast(call: Call) -> Node:
-    x, to = call[0], call.get("to")
-    if to == TensorProto.BOOL:
-        return x if x.proven and x.bounds[0] >= 0 and x.bounds[1] <= 1 else 1 - make("equal", x, 0)
-    y = as_type(x, ir_dtype(to))
-    if y.dtype == F32:
-        if type_name(to) not in ("float16", "bfloat16", "float32", "float64"):
-            raise UnsupportedError(f"a cast to {type_name(to)}", reads=[] if y.data is not None else [y])
+def _cast_to(x: Node, source: int | None, target: int) -> Node:
+    if target == TensorProto.BOOL:
+        return x if within(x, 0, 1) else 1 - make("equal", x, 0)
+    if ir_dtype(target) == F32:
+        y = as_type(unsigned(x) if source == TensorProto.UINT64 else x, F32)
+        if target not in REAL_TYPES:
+            raise UnsupportedError(f"a cast to {type_name(target)}", reads=[] if y.data is not None else [y])
         return y
-    # A float beyond the type has no defined cast, and an int64 is served within 32 bits.
-    fits = to == TensorProto.INT32 and call.element_type(0) not in (TensorProto.UINT32, TensorProto.UINT64)
-    y = y if fits or (x.dtype == F32 and integer_range(to)[1] > LIMIT) else wrapped(y, to)
-    return _copy(y) if y is x and call.element_type(0) != to else y
+    y = as_type(x, ir_dtype(target))
+    if x.dtype == F32 and integer_range(target)[1] < 127:  # ONNX Runtime rounds, and ONNX's evaluator truncates
+        raise UnsupportedError(f"a cast of a float to {type_name(target)}, whose rounding is not specified", reads=[y])
+    if x.dtype == F32:  # one beyond the type has no defined cast
+        return wrapped_if_needed(y, target, may_be_negative=False)
+    if source in (TensorProto.UINT32, TensorProto.UINT64):
+        return wrapped(y, target)
+    return wrapped_if_needed(y, target, may_be_negative=True)
 
 
-def _copy(x: Node) -> Node:
-    """The same value as a node of its own, which can have another ONNX type."""
-    return constant(x.array, x.name) if x.data is not None else graph.build("reshape", [x], {"shape": x.shape})
+@converts("Cast", "CastLike")
+def _cast(call: Call) -> Node:
+    call.ignore("saturate", "round_mode")  # they only apply to 8-bit floats, which are refused
+    if call.op == "Cast":
+        target = call.get("to")
+    else:
+        target = call.element_type(1) or (TensorProto.FLOAT if call[1].dtype == F32 else TensorProto.INT64)
+    return call.types.assign(_cast_to(call[0], call.element_type(0), target), target)
 
 
 @converts("Dropout")
 def _dropout(call: Call) -> list[Node]:
+    call.ignore("ratio", "seed")  # they only apply in training
     if any(call.integers(2) or ()):
         raise UnsupportedError("dropout in training mode")
-    return [call[0], build.broadcast(constant(1), call[0].shape)]
-
-
-@converts("BatchNormalization")
-def _batch_norm(call: Call) -> Node:
-    if call.get("training_mode"):
-        raise UnsupportedError("batch norm in training mode")
-    x = call[0]
-    gain, bias, mean, variance = (build.reshape(call[i], -1, *(1,) * (len(x.shape) - 2)) for i in range(1, 5))
-    scale = gain / make("sqrt", variance + call.get("epsilon", 1e-5))
-    return x * scale + (bias - mean * scale)
+    kept = constant(1 if call.opset >= 10 else 1.0)  # the mask had the data's type before it was boolean
+    return [call[0], build.broadcast(kept, call[0].shape)]
 
 
 def mean(x: Node, axes: list[int]) -> Node:
@@ -176,31 +199,29 @@ def mean(x: Node, axes: list[int]) -> Node:
     return build.reduce_sum(x, axes) / math.prod(x.shape[axis] for axis in axes)
 
 
-def normalised(x: Node, axes: list[int], epsilon: float) -> Node:
-    return x / make("sqrt", mean(x * x, axes) + epsilon)
+def _l2_norm(x: Node, axes: list[int]) -> Node:
+    if x.dtype != F32:
+        raise UnsupportedError("an integer norm")
+    return make("sqrt", build.reduce_sum(x * x, axes))
 
 
-@converts("InstanceNormalization")
-def _instance_norm(call: Call) -> Node:
-    x, axes = call[0], list(range(2, len(call[0].shape)))
-    gain, bias = (build.reshape(call[i], -1, *(1 for _ in axes)) for i in (1, 2))
-    return normalised(x - mean(x, axes), axes, call.get("epsilon", 1e-5)) * gain + bias
-
-
-@converts("LpNormalization")
-def _lp_norm(call: Call) -> Node:
-    return call[0] / build.maximum(_REDUCTIONS[f"ReduceL{call.get('p', 2)}"](call[0], [call.axis(-1)]), 1e-30)
+def _log_of_total(shifted: Node, axes: list[int]) -> Node:
+    """The log-sum-exp of values whose largest is 0."""
+    return make("log", build.reduce_sum(make("exp", shifted), axes))
 
 
 def _log_sum_exp(x: Node, axes: list[int]) -> Node:
-    x = as_type(x, F32)
-    peak = build.reduce_max(x, axes)
-    return peak + make("log", build.reduce_sum(make("exp", x - peak), axes))
+    real = as_type(x, F32)
+    peak = build.reduce_max(real, axes)
+    y = peak + _log_of_total(real - peak, axes)
+    if x.dtype != F32:
+        raise UnsupportedError("an integer log-sum-exp", reads=[as_type(y, x.dtype)])
+    return y
 
 
-_REDUCTIONS: dict[str, Callable[[Node, list[int]], Node]] = {
+REDUCTIONS: dict[str, Callable[[Node, list[int]], Node]] = {
     "ReduceL1": lambda x, axes: build.reduce_sum(abs(x), axes),
-    "ReduceL2": lambda x, axes: make("sqrt", build.reduce_sum(x * x, axes)),
+    "ReduceL2": _l2_norm,
     "ReduceLogSumExp": _log_sum_exp,
     "ReduceMax": build.reduce_max,
     "ReduceMean": mean,
@@ -214,22 +235,23 @@ def _drop_axes(call: Call, x: Node, axes: list[int]) -> Node:
     return x if call.get("keepdims", 1) else build.reshape(x, *(n for a, n in enumerate(x.shape) if a not in axes))
 
 
-@converts(*_REDUCTIONS)
+@converts(*REDUCTIONS)
 def _reduction(call: Call) -> Node:
     rank, dynamic = len(call[0].shape), call.optional(1)
     if dynamic and dynamic.data is None:
         whole = build.broadcast(call[0], (1, *call[0].shape))
         raise UnsupportedError(
-            "axes that depend on the data", reads=[_REDUCTIONS[call.op](whole, list(range(rank + 1)))]
+            "axes that depend on the data", reads=[REDUCTIONS[call.op](whole, list(range(rank + 1)))]
         )
-    given = call.integers(1, "axes") or ([] if call.get("noop_with_empty_axes") else range(rank))
+    default = [] if call.get("noop_with_empty_axes") else range(rank)
+    given = call.integers(1, "axes") or default
     axes = sorted(normal_axis(axis, rank) for axis in given)
-    return _drop_axes(call, _REDUCTIONS[call.op](call[0], axes), axes)
+    return _drop_axes(call, REDUCTIONS[call.op](call[0], axes), axes)
 
 
 @converts("GlobalAveragePool", "GlobalMaxPool")
 def _global_pool(call: Call) -> Node:
-    reduction = _REDUCTIONS["ReduceMax" if call.op == "GlobalMaxPool" else "ReduceMean"]
+    reduction = REDUCTIONS["ReduceMax" if call.op == "GlobalMaxPool" else "ReduceMean"]
     return reduction(call[0], list(range(2, len(call[0].shape))))
 
 
@@ -237,9 +259,10 @@ def _global_pool(call: Call) -> Node:
 def _softmax(call: Call) -> Node:
     x = call[0]
     axes = [call.axis(-1)] if call.opset >= 13 else list(range(call.axis(1), len(x.shape)))
+    shifted = x - build.reduce_max(x, axes)
     if call.op == "LogSoftmax":
-        return x - _log_sum_exp(x, axes)
-    weights = make("exp", x - build.reduce_max(x, axes))
+        return shifted - _log_of_total(shifted, axes)
+    weights = make("exp", shifted)
     return weights / build.reduce_sum(weights, axes)
 
 
@@ -249,6 +272,7 @@ def _top_indices(x: Node, axis: int, k: int, largest: bool) -> Node:
 
 @converts("TopK")
 def _top_k(call: Call) -> list[Node]:
+    call.ignore("sorted")  # without it, any order will do
     axis, (k,) = call.axis(-1), call.integers(1, "k") or []
     indices = _top_indices(call[0], axis, k, call.get("largest", 1))
     return [make("take_along", call[0], indices, axis=axis), indices]

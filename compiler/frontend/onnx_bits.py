@@ -1,41 +1,23 @@
-"""Converters for bitwise ops and shifts.
-
-An integer stands for its own value, but a uint64 for its two's complement. Wrap-around is spelled out in shifts that
-vanish if ranges rule it out, and that otherwise cannot be lowered, so it is never dropped in silence.
-"""
+"""Converters for bitwise ops and shifts."""
 
 from functools import reduce
 
 from onnx import TensorProto
 
 from icosa.frontend.converters import Call, UnsupportedError, converts
+from icosa.frontend.onnx_widths import top_bit, within, wrapped
 from icosa.frontend.tensors import integer_range
 from icosa.ir import build
 from icosa.ir.graph import Node, make
 from icosa.ir.types import LIMIT
 
 
-def _within(x: Node, low: int, high: int) -> bool:
-    return x.proven is not None and low <= x.bounds[0] and x.bounds[1] <= high
-
-
-def wrapped(x: Node, kind: int) -> Node:
-    """The value of type `kind` that has the low bits of x."""
-    low, high = integer_range(kind)
-    if high >> 32 or _within(x, low, high):
-        return x
-    if high <= LIMIT:
-        return (x - low & high - low) + low
-    turns = (x >> 31) + 1 >> 1 if low else x >> 16 >> 16
-    return x - (turns << 16 << 16)
-
-
 def _and(a: Node, b: Node) -> Node:
     """The primitive needs a mask that is not negative."""
-    mask, x = sorted((a, b), key=lambda y: y.bounds[1] if _within(y, 0, 1 << 63) else 1 << 64)
-    if _within(mask, 0, LIMIT) and x.data is not None:
+    mask, x = sorted((a, b), key=lambda y: y.bounds[1] if within(y, 0, 1 << 63) else 1 << 64)
+    if within(mask, 0, LIMIT) and x.data is not None:
         x &= LIMIT
-    if _within(mask, 0, 1 << 63):
+    if within(mask, 0, 1 << 63):
         return x & mask
     x, mask = (b, a) if a.data is not None else (a, b)
     if mask.data is not None and mask.bounds[1] < 0:
@@ -50,7 +32,7 @@ def _bitwise(call: Call) -> Node:
     if call.op == "BitwiseAnd":
         return both
     result = (a - both) + (b if call.op == "BitwiseOr" else b - both)
-    if _within(a, 0, LIMIT) and _within(b, 0, LIMIT):  # ranges alone do not show that there is no carry
+    if within(a, 0, LIMIT) and within(b, 0, LIMIT):  # ranges alone do not show that there is no carry
         return build.clamp(result, 0, (1 << max(a.bounds[1], b.bounds[1]).bit_length()) - 1)
     return result
 
@@ -68,7 +50,7 @@ def _not(call: Call) -> Node:
 
 def _steps(amount: Node, width: int) -> list[Node]:
     """A shift as parts of at most 31 bits. One that is negative or too large moves every bit out."""
-    if _within(amount, 0, 31):
+    if within(amount, 0, 31):
         return [amount]
     amount = build.select(amount < 0, width, amount)
     return [build.clamp(amount - done, 0, min(31, width - done)) for done in range(0, width, 31)]
@@ -85,7 +67,6 @@ def _shift(call: Call) -> Node:
 
     if op == "shl":
         return wrapped(shifted(x), kind)
-    if kind != TensorProto.UINT64 or _within(x, 0, high):
+    if kind != TensorProto.UINT64 or within(x, 0, high):
         return shifted(x)
-    top_bit = x >> 21 >> 21 >> 21 << 21 << 21 << 21
-    return shifted(x) - (shifted(top_bit) << 1)  # without the copies of that bit
+    return shifted(x) - (shifted(top_bit(x)) << 1)  # without the copies of that bit

@@ -1,7 +1,7 @@
 """Converters for sums of products and sliding windows. Every contraction becomes the IR's one batched `matmul`."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from icosa.frontend.converters import Call, UnsupportedError, converts, normal_a
 from icosa.frontend.onnx_layout import pad
 from icosa.ir import build
 from icosa.ir.graph import Node, constant, make
-from icosa.ir.types import Array
+from icosa.ir.types import F32, Array
 
 
 class _Term(NamedTuple):
@@ -81,14 +81,17 @@ def _matmul_op(call: Call) -> Node:
 
 @converts("Gemm")
 def _gemm(call: Call) -> Node:
-    def scaled(x: Node, attribute: str) -> Node:
-        return x if call.get(attribute, 1.0) == 1 else x * float(call.get(attribute))
+    def scaled(x: Node, factor: float) -> Node:
+        if factor != 1 and x.dtype != F32:
+            raise UnsupportedError("integers with an alpha or a beta", reads=[x])
+        return x if factor == 1 else x * float(factor)
 
+    alpha, beta = call.get("alpha", 1.0), call.get("beta", 1.0)
     a, b = (
         build.move_axis(call[i], -1, -2) if call.get(flag) else call[i] for i, flag in enumerate(("transA", "transB"))
     )
-    y, bias = scaled(matmul(a, b), "alpha"), call.optional(2)
-    return y + scaled(bias, "beta") if bias else y
+    y, bias = scaled(matmul(a, b), alpha), call.optional(2)
+    return y + scaled(bias, beta) if bias else y
 
 
 @converts("Einsum")
@@ -108,19 +111,39 @@ def _einsum(call: Call) -> Node:
     return _contract(terms, labels(output, len(output) - 1 + hidden))
 
 
-def _window_indices(call: Call, x: Node, kernel: Sequence[int]) -> list[Array]:
+def _padding(call: Call, count: int) -> tuple[str, list[int]]:
+    """The mode of automatic padding, and the explicit pads of `count` axes, which only apply without one."""
+    mode, pads = call.get("auto_pad") or "NOTSET", call.get("pads")
+    if mode not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise ValueError(f"there is no auto_pad {mode!r}")
+    return mode, pads if pads and mode == "NOTSET" else [0] * 2 * count
+
+
+def _kernel(call: Call) -> Sequence[int]:
+    """A convolution's taps on each spatial axis, which its attribute may only repeat."""
+    kernel = list(call[1].shape[2:])
+    given = call.get("kernel_shape", kernel)
+    if given != kernel and call[1].op != "opaque":  # the shape of an opaque value may be a guess
+        raise ValueError(f"its kernel_shape is {given}, but its weights have {kernel}")
+    return kernel
+
+
+def _window_indices(call: Call, x: Node, kernel: Sequence[int], ceil_mode: bool = False) -> list[Array]:
     """For each spatial axis, the position `[outputs, taps]` that each tap reads. Padding lies outside the axis."""
-    count, mode = len(kernel), call.get("auto_pad", "NOTSET")
+    count = len(kernel)
+    mode, pads = _padding(call, count)
     indices = []
     for axis, (size, taps) in enumerate(zip(x.shape[2:], kernel, strict=True)):
         stride, dilation = (call.get(name, [1] * count)[axis] for name in ("strides", "dilations"))
         reach = dilation * (taps - 1) + 1
-        before, after = call.get("pads", [0] * 2 * count)[axis::count]
+        before, after = pads[axis::count]
         if mode.startswith("SAME"):
             total = max(0, (size - 1) // stride * stride + reach - size)
             before = (total + (mode == "SAME_LOWER")) // 2
             after = total - before
-        stop = min(size, size + after - reach + stride) if call.get("ceil_mode") else size + after - reach + 1
+        stop = min(size, size + after - reach + stride) if ceil_mode else size + after - reach + 1
+        if stop <= -before:
+            raise ValueError(f"a window of {reach} does not fit an axis of {size} with its padding")
         indices.append(np.arange(-before, stop, stride)[:, None] + dilation * np.arange(taps))
     return indices
 
@@ -132,6 +155,8 @@ def _windows(x: Node, indices: list[Array], repeat_edges: bool = False) -> Node:
         size = x.shape[axis]
         if repeat_edges:
             inside = (index >= 0) & (index < size)
+            if not inside.any(1).all():
+                raise UnsupportedError("a window that holds only padding")
             shifted.append(np.where(inside, index, np.take_along_axis(index, inside.argmax(1)[:, None], 1)))
         else:
             before = max(0, -int(index.min()))
@@ -147,7 +172,7 @@ def _windows(x: Node, indices: list[Array], repeat_edges: bool = False) -> Node:
 def _conv(call: Call) -> Node:
     x, weights, bias, groups = call[0], call[1], call.optional(2), call.get("group", 1)
     spatial = range(len(x.shape) - 2)
-    windows = _windows(x, _window_indices(call, x, weights.shape[2:]))
+    windows = _windows(x, _window_indices(call, x, _kernel(call)))
     windows = build.reshape(windows, x.shape[0], groups, -1, *windows.shape[2:])
     y = _contract(
         [
@@ -164,9 +189,10 @@ def _conv(call: Call) -> Node:
 def _conv_transpose(call: Call) -> Node:
     """A convolution, with the taps reversed, of the input spread out with zeros."""
     x, weights, groups = call[0], call[1], call.get("group", 1)
-    count = len(x.shape) - 2
+    count = len(_kernel(call))
     strides, dilations = (call.get(name, [1] * count) for name in ("strides", "dilations"))
-    pads, extra = call.get("pads", [0] * 2 * count), call.get("output_padding", [0] * count)
+    mode, pads = _padding(call, count)
+    extra = call.get("output_padding", [0] * count)
     weights = build.move_axis(build.reshape(weights, groups, -1, *weights.shape[1:]), 1, 2)
     weights = build.reshape(weights, -1, *weights.shape[2:])
     for axis, size in enumerate(x.shape[2:]):
@@ -177,8 +203,8 @@ def _conv_transpose(call: Call) -> Node:
         index = np.where((places % strides[axis] == 0) & (places >= 0), (places // strides[axis]).clip(max=size), size)
         x = build.take(pad(x, axis + 2, 0, 1, constant(0.0)), index, axis + 2)
         weights = build.take(weights, np.arange(weights.shape[axis + 2])[::-1], axis + 2)
-    plain = replace(call, operands=[x, weights, call.optional(2)], attributes={"group": groups, "dilations": dilations})
-    if call.get("output_shape") or call.get("auto_pad", "NOTSET").startswith("SAME"):
+    plain = replace(call.with_attributes(group=groups, dilations=dilations), operands=[x, weights, call.optional(2)])
+    if call.get("output_shape") or mode.startswith("SAME"):
         raise UnsupportedError("automatic padding", reads=[_conv(plain)])
     return _conv(plain)
 
@@ -196,9 +222,10 @@ def _cumulative_sum(call: Call) -> Node:
     if call[1].data is None:
         raise UnsupportedError("an axis that depends on the data", reads=[x + build.reduce_sum(x, range(len(x.shape)))])
     axis, zero = normal_axis(call[1].array.item(), len(x.shape)), constant(0, dtype=x.dtype)
+    reverse = call.get("reverse")
 
     def delayed(y: Node, distance: int) -> Node:
-        return pad(y, axis, *((-distance, distance) if call.get("reverse") else (distance, -distance)), zero)
+        return pad(y, axis, *((-distance, distance) if reverse else (distance, -distance)), zero)
 
     x = delayed(x, 1) if call.get("exclusive") else x
     for bit in range((x.shape[axis] - 1).bit_length()):
@@ -206,17 +233,29 @@ def _cumulative_sum(call: Call) -> Node:
     return x
 
 
-@converts("MaxPool", "AveragePool")
-def _pool(call: Call) -> Node:
-    x = call[0]
-    indices = _window_indices(call, x, call.get("kernel_shape"))
-    if call.get("ceil_mode") and call.get("count_include_pad") and call.op == "AveragePool":
-        raise UnsupportedError("ceil_mode with counted padding", reads=[_windows(x, indices)])
-    taps = range(3, 2 + 2 * len(indices), 2)
-    if call.op == "MaxPool":
-        y = build.reduce_max(_windows(x, indices, repeat_edges=True), taps)
-    else:
+def _pool_indices(call: Call) -> list[Array]:
+    return _window_indices(call, call[0], call.get("kernel_shape"), call.get("ceil_mode"))
+
+
+def _pooled(reduce: Callable[[Node, range], Node], windows: Node) -> Node:
+    """Reduces each window's taps, and drops their axes."""
+    y = reduce(windows, range(3, len(windows.shape), 2))
+    return build.reshape(y, *y.shape[:2], *y.shape[2::2])
+
+
+@converts("MaxPool")
+def _max_pool(call: Call) -> Node:
+    call.ignore("storage_order")  # it only orders the indices, a result that is refused
+    return _pooled(build.reduce_max, _windows(call[0], _pool_indices(call), repeat_edges=True))
+
+
+@converts("AveragePool")
+def _average_pool(call: Call) -> Node:
+    x, indices = call[0], _pool_indices(call)
+    totals = _pooled(build.reduce_sum, _windows(x, indices))
+    if not call.get("count_include_pad"):
         ones = constant(np.ones((1, 1, *x.shape[2:])))
-        counts = build.reduce_sum(_windows(ones, indices, call.get("count_include_pad")), taps)
-        y = build.reduce_sum(_windows(x, indices), taps) / counts
-    return build.reshape(y, *x.shape[:2], *y.shape[2::2])
+        return totals / _pooled(build.reduce_sum, _windows(ones, indices))
+    if call.get("ceil_mode"):
+        raise UnsupportedError("ceil_mode with counted padding", reads=[totals])
+    return totals / math.prod(call.get("kernel_shape"))

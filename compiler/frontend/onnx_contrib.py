@@ -2,29 +2,28 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
-from icosa.frontend.converters import Call, Converter, UnsupportedError, converts, stand_in
-from icosa.frontend.onnx_arithmetic import mean, normalised
+from icosa.frontend.converters import Call, Converter, UnsupportedError, as_op, converts, stand_in
+from icosa.frontend.onnx_activations import activation_named
+from icosa.frontend.onnx_arithmetic import plus
 from icosa.frontend.onnx_contraction import matmul
-from icosa.frontend.onnx_quantised import as_op, dequantised, quantised
+from icosa.frontend.onnx_norms import normalised, standardised, trailing_axes
+from icosa.frontend.onnx_quantised import dequantised, requantised
 from icosa.ir import build
 from icosa.ir.graph import Node, constant, make
 from icosa.ir.types import F32, Type
 
 
-def _contrib(*ops: str) -> Callable[[Converter], Converter]:
+def _contrib[Registered: Converter](*ops: str) -> Callable[[Registered], Registered]:
     return converts(*(f"com.microsoft::{op}" for op in ops))
-
-
-def _plus(x: Node, bias: Node | None) -> Node:
-    return x + bias if bias else x
 
 
 @_contrib("Gelu", "BiasGelu", "FastGelu", "QuickGelu")
 def _gelu(call: Call) -> Node:
-    x = _plus(call[0], call.optional(1))
+    x = plus(call[0], call.optional(1))
     if call.op == "QuickGelu":
         return x * make("sigmoid", x * call.get("alpha", 1.702))
     if call.op == "FastGelu":
@@ -32,40 +31,49 @@ def _gelu(call: Call) -> Node:
     return x * (make("erf", x * math.sqrt(0.5)) + 1) * 0.5
 
 
-def _norm(call: Call, x: Node, gain: Node, bias: Node | None) -> Node:
-    axes = list(range(call.axis(-1, len(x.shape)), len(x.shape)))
-    centred = x if "Simplified" in call.op else x - mean(x, axes)
-    return _plus(normalised(centred, axes, call.get("epsilon", 1e-12 if call.op[:4] == "Skip" else 1e-5)) * gain, bias)
+def _last_axis_norm(call: Call, x: Node, gain: Node, bias: Node | None, centred: bool = True) -> Node:
+    """The norm in the fused transformer ops, whose default epsilon is not that of LayerNormalization."""
+    norm = standardised if centred else normalised
+    return plus(norm(x, [len(x.shape) - 1], call.get("epsilon", 1e-12)) * gain, bias)
 
 
 @converts("SimplifiedLayerNormalization")
 def _simplified_norm(call: Call) -> Node:
-    return _norm(call, call[0], call[1], None)
+    call.ignore("stash_type")  # a float precision
+    return normalised(call[0], trailing_axes(call), call.get("epsilon", 1e-5)) * call[1]
 
 
 @_contrib("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
 def _skip_norm(call: Call) -> list[Node]:
     simplified = "Simplified" in call.op
-    x = _plus(call[0] + call[1], call.optional(3 if simplified else 4))
+    x = plus(call[0] + call[1], call.optional(3 if simplified else 4))
     unused = stand_in([x], Type(F32, ()), f"a training result of {call.op}", "unsupported")
-    return [_norm(call, x, call[2], None if simplified else call.optional(3)), unused, unused, x]
+    y = _last_axis_norm(call, x, call[2], None if simplified else call.optional(3), centred=not simplified)
+    return [y, unused, unused, x]
 
 
 @_contrib("EmbedLayerNormalization")
 def _embed_norm(call: Call) -> Node:
+    call.ignore("mask_index_type")  # it only shapes a result that is refused
     places = call.optional(8) or constant(np.arange(call[0].shape[1]))
     x = build.take(call[2], call[0]) + build.take(call[3], places)
     segments = call.optional(1)
-    return _norm(call, x + build.take(call[4], segments) if segments else x, call[5], call[6])
+    return _last_axis_norm(call, x + build.take(call[4], segments) if segments else x, call[5], call[6])
 
 
-@_contrib("FusedGemm", "FusedConv")
-def _fused(call: Call) -> Node:
-    y = _plus(as_op(call, call.op.removeprefix("Fused"), *call.operands[:3]), call.optional(3))
-    y = as_op(call, call.get("activation", "Identity"), y)
-    if any(name.startswith("activation_") for name in call.attributes):
-        raise UnsupportedError("an activation with parameters", reads=[y])
-    return y
+@_contrib("FusedGemm")
+def _fused_gemm(call: Call) -> Node:
+    activation = activation_named(call.get("activation", "Identity"))
+    values = {name: call.get(f"activation_{name}") for name in activation.parameters}
+    given = {name: value for name, value in values.items() if value is not None}
+    return activation.apply(call, as_op(call, "Gemm", *call.operands), given)
+
+
+@_contrib("FusedConv")
+def _fused_conv(call: Call) -> Node:
+    activation = activation_named(call.get("activation", "Identity"))
+    given = dict(zip(activation.parameters, call.get("activation_params", []), strict=False))
+    return activation.apply(call, plus(as_op(call, "Conv", *call.operands[:3]), call.optional(3)), given)
 
 
 @_contrib("FusedMatMul", "TransposeMatMul")
@@ -79,13 +87,13 @@ def _fused_matmul(call: Call) -> Node:
 
 @_contrib("DynamicQuantizeMatMul")
 def _dynamic_matmul(call: Call) -> Node:
-    return _plus(matmul(call[0], dequantised(call[1], call[2], call.optional(3), -1)), call.optional(4))
+    return plus(matmul(call[0], dequantised(call[1], call[2], call.optional(3), -1)), call.optional(4))
 
 
 @_contrib("MatMulIntegerToFloat")
 def _matmul_to_float(call: Call) -> Node:
     x, weights = (dequantised(call[i], call[i + 2], call.optional(i + 4), i - 2) for i in (0, 1))
-    return _plus(matmul(x, weights), call.optional(6))
+    return plus(matmul(x, weights), call.optional(6))
 
 
 @_contrib("QGemm")
@@ -93,20 +101,33 @@ def _quantised_gemm(call: Call) -> Node:
     weights = dequantised(call[3], call[4], call.optional(5), 0 if call.get("transB") else 1)
     y, bias = as_op(call, "Gemm", dequantised(call[0], call[1], call[2]), weights), call.optional(6)
     y = y + dequantised(bias, call[1] * call[4] * call.get("alpha", 1.0), None, -1) if bias else y
-    return quantised(call, y, 7) if call.optional(7) else y
+    return requantised(call, y, 7) if call.optional(7) else y
 
 
-@_contrib("QLinearSigmoid", "QLinearSoftmax", "QLinearLeakyRelu", "QLinearGlobalAveragePool", "QLinearAveragePool")
+@_contrib("QLinearSigmoid", "QLinearLeakyRelu")
 def _quantised_function(call: Call) -> Node:
     x = dequantised(call[0], call[1], call.optional(2))
-    y = quantised(call, as_op(call, call.op.removeprefix("QLinear"), x), 3)
-    if call.get("channels_last") or call.get("opset", call.opset) // 13 != call.opset // 13:
-        raise UnsupportedError("another layout", reads=[y])
-    return y
+    return requantised(call, as_op(call, call.op.removeprefix("QLinear"), x), 3)
+
+
+@_contrib("QLinearSoftmax")
+def _quantised_softmax(call: Call) -> Node:
+    """An attribute says which opset's Softmax it is. The default axis is the last in all of them."""
+    return _quantised_function(replace(call.with_defaults(axis=-1), opset=call.get("opset", call.opset)))
+
+
+@_contrib("QLinearGlobalAveragePool", "QLinearAveragePool")
+def _quantised_pool(call: Call) -> Node:
+    if not call.get("channels_last"):
+        return _quantised_function(call)
+    x = call.types.assign(build.move_axis(call[0], -1, 1), call.element_type(0))
+    y = _quantised_function(replace(call, operands=[x, *call.operands[1:]]))
+    return call.types.assign(build.move_axis(y, 1, -1), call.types.of(y))
 
 
 @_contrib("MatMulNBits")
 def _matmul_n_bits(call: Call) -> Node:
+    call.ignore("accuracy_level")  # the least precision that the activations may have
     bits, inputs, outputs, block = call.get("bits", 4), call.get("K"), call.get("N"), call.get("block_size")
 
     def unpacked(packed: Node) -> Node:
@@ -115,12 +136,14 @@ def _matmul_n_bits(call: Call) -> Node:
 
     if 8 % bits or call.optional(4):
         raise UnsupportedError("grouped indices, or bits that fill no byte", reason="unknown")
+    if call.get("weight_prepacked"):
+        raise UnsupportedError("weights in a kernel's own layout", reason="unknown")
     zero = call.optional(3) or constant(2.0 ** (bits - 1))
     zero = unpacked(zero) if zero.dtype != F32 else build.reshape(zero, outputs if zero.shape else 1, -1)
     weights = dequantised(
         build.sliced(unpacked(call[1]), 1, 0, inputs), build.reshape(call[2], outputs, -1), zero, 1, block
     )
-    return _plus(matmul(call[0], build.transpose(weights, 1, 0)), call.optional(5))
+    return plus(matmul(call[0], build.transpose(weights, 1, 0)), call.optional(5))
 
 
 @_contrib("BiasSoftmax")

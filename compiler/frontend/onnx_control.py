@@ -1,8 +1,10 @@
 """Converters for control flow and sequences. A loop of known length is unrolled; any other is judged by one turn."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from icosa.frontend.converters import CONVERTERS, Call, UnsupportedError, converts, normal_axis, stand_in, tensors_in
 from icosa.ir import build
@@ -15,6 +17,11 @@ MAX_TURNS = 1024
 def stacked(parts: list[Node], axis: int) -> Node:
     axis = normal_axis(axis, len(parts[0].shape) + 1)
     return build.concat([build.reshape(x, *x.shape[:axis], 1, *x.shape[axis:]) for x in parts], axis)
+
+
+def _stacked_turns(call: Call, parts: Sequence[Node], axis: int) -> Node:
+    """A body's results from each turn as one tensor, which has their type."""
+    return call.types.assign(stacked(list(parts), axis), call.types.of(parts[0]))
 
 
 def _unknown(x: Any) -> Any:
@@ -36,7 +43,8 @@ def _if(call: Call) -> list[Any]:
     pairs = list(zip(*(call.run(branch, []) for branch in branches), strict=True))
     if not all(isinstance(a, Node) and isinstance(b, Node) and a.type == b.type for a, b in pairs):
         raise UnsupportedError("branches of different shapes", reads=[x for pair in pairs for x in pair])
-    return [build.select(build.reshape(call[0]), a, b) for a, b in pairs]
+    condition = build.reshape(call[0])
+    return [call.types.assign(build.select(condition, a, b), call.types.of(a)) for a, b in pairs]
 
 
 @converts("Loop")
@@ -44,15 +52,16 @@ def _loop(call: Call) -> list[Any]:
     body, count, going, carried = call.get("body"), call.optional(0), call.optional(1), list(call.operands[2:])
     limit = count.array.item() if count and count.data is not None else MAX_TURNS + 1
     turns: list[list[Node]] = []
-    condition = going or constant(1)
+    condition = going or call.types.assign(constant(1), TensorProto.BOOL)
     while (count is None or count.data is not None) and (going or limit <= MAX_TURNS) and len(turns) <= MAX_TURNS:
         if going and condition.data is None:
             break
         if len(turns) >= limit or (going and not condition.array.item()):
             if turns:
-                return [*carried, *(stacked(list(column), 0) for column in zip(*turns, strict=True))]
+                return [*carried, *(_stacked_turns(call, column, 0) for column in zip(*turns, strict=True))]
             break
-        condition, *results = call.run(body, [constant(len(turns)), condition, *carried])
+        turn = call.types.assign(constant(len(turns)), TensorProto.INT64)
+        condition, *results = call.run(body, [turn, condition, *carried])
         carried = results[: len(carried)]
         turns.append(results[len(carried) :])
     unknown = stand_in([], Type(I32, ()))
@@ -72,6 +81,7 @@ def _scan(call: Call) -> list[Any]:
     for turn in range(length if unrolled else 1):
         places = [length - 1 - turn if back else turn for back in call.get("scan_input_directions", [0] * count)]
         items = [build.take(x, np.array(place), axis) for x, place, axis in zip(rows, places, axes, strict=True)]
+        items = [call.types.assign(item, call.types.of(x)) for item, x in zip(items, rows, strict=True)]
         results = call.run(call.get("body"), [*states, *items])
         states = results[: len(states)]
         turns.append(results[len(states) :])
@@ -80,15 +90,16 @@ def _scan(call: Call) -> list[Any]:
     columns = list(zip(*turns, strict=True))
     backs, axes = (call.get(f"scan_output_{name}", [0] * len(columns)) for name in ("directions", "axes"))
     outputs = zip(columns, backs, axes, strict=True)
-    return [*states, *(stacked(list(column[:: -1 if back else 1]), axis) for column, back, axis in outputs)]
+    return [*states, *(_stacked_turns(call, column[:: -1 if back else 1], axis) for column, back, axis in outputs)]
 
 
 @converts("SequenceMap")
 def _sequence_map(call: Call) -> list[Any]:
     if not isinstance(call.operands[0], list):
         raise UnsupportedError("a sequence that depends on the data", reads=call.run(call.get("body"), call.operands))
+    body = call.get("body")
     items = ([x[i] if isinstance(x, list) else x for x in call.operands] for i in range(len(call.operands[0])))
-    return list(map(list, zip(*(call.run(call.get("body"), operands) for operands in items), strict=True)))
+    return list(map(list, zip(*(call.run(body, operands) for operands in items), strict=True)))
 
 
 @converts("SequenceInsert")
@@ -101,14 +112,20 @@ def _sequence_insert(call: Call) -> list[Any]:
 @converts("ConcatFromSequence")
 def _concat_from_sequence(call: Call) -> Node:
     parts, axis = list(tensors_in(_sequence(call))), call.get("axis")
-    return stacked(parts, axis) if call.get("new_axis") else build.concat(parts, normal_axis(axis, len(parts[0].shape)))
+    y = stacked(parts, axis) if call.get("new_axis") else build.concat(parts, normal_axis(axis, len(parts[0].shape)))
+    return call.types.assign(y, call.types.of(parts[0]))
+
+
+@converts("SequenceEmpty")
+def _sequence_empty(call: Call) -> list[Any]:
+    call.ignore("dtype")  # each element brings its own type
+    return [[]]
 
 
 CONVERTERS.update(
     {
         "SequenceAt": lambda c: _sequence(c)[(c.integers(1) or [0])[0]],
         "SequenceConstruct": lambda c: [list(c.operands)],
-        "SequenceEmpty": lambda c: [[]],
         "SequenceLength": lambda c: constant(len(_sequence(c))),
     }
 )

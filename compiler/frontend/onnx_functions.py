@@ -3,34 +3,43 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import AttributeProto, TensorProto, helper
 
-from icosa.frontend.converters import UnsupportedError
+from icosa.frontend.converters import UnsupportedError, unread_attributes
+from icosa.frontend.onnx_types import ElementTypes
+from icosa.frontend.tensors import NOT_REAL, ir_dtype
 from icosa.ir.errors import first_line
 from icosa.ir.graph import Node, constant
 from icosa.ir.types import F32
 
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
+_RANDOM = ("Random", "Bernoulli", "Dropout", "Multinomial")
 
 
-def _type(x: Any) -> bytes:
+def _kind(x: Node, types: ElementTypes) -> int:
+    return types.of(x) or (TensorProto.FLOAT if x.dtype == F32 else TensorProto.INT64)
+
+
+def _type(x: Any, types: ElementTypes) -> bytes:
     if not isinstance(x, Node):
         return b""
-    flags = x.proven is not None and x.bounds[0] >= 0 and x.bounds[1] <= 1  # the IR has no booleans of its own
-    kind = TensorProto.FLOAT if x.dtype == F32 else TensorProto.BOOL if flags else TensorProto.INT64
-    return bytes(helper.make_tensor_type_proto(kind, x.shape).SerializeToString())
+    return bytes(helper.make_tensor_type_proto(_kind(x, types), x.shape).SerializeToString())
 
 
-def schema_function(node: onnx.NodeProto, operands: Sequence[Any], version: int, domain: str) -> onnx.FunctionProto:
+def schema_function(
+    node: onnx.NodeProto, operands: Sequence[Any], types: ElementTypes, version: int, domain: str
+) -> onnx.FunctionProto:
     """The body of a standard op, with its attributes' defaults."""
     schema: Any = onnx.defs.get_schema(node.op_type, version, domain)
+    if unknown := {attribute.name for attribute in node.attribute} - schema.attributes.keys():
+        raise unread_attributes(unknown, reads=operands)
     body = b""
     try:
         if versions := schema.function_opset_versions:
             body = schema.get_function_with_opset_version(min(versions))
         elif versions := schema.context_dependent_function_opset_versions:
-            call = node.SerializeToString(), list(map(_type, operands))
+            call = node.SerializeToString(), [_type(x, types) for x in operands]
             body = schema.get_context_dependent_function_with_opset_version(min(versions), *call)
     except (onnx.shape_inference.InferenceError, RuntimeError) as error:
         raise UnsupportedError(first_line(error)) from None
@@ -64,16 +73,31 @@ def bound_body(function: onnx.FunctionProto, call: onnx.NodeProto) -> Sequence[o
     return body
 
 
-def evaluate_constants(node: onnx.NodeProto, operands: Sequence[Any], opset: int) -> list[Node] | None:
+def _typed_constant(value: Any, name: str, types: ElementTypes) -> Node:
+    if not isinstance(value, np.ndarray | np.generic):
+        raise TypeError("it is no tensor")
+    if (kind := helper.np_dtype_to_tensor_dtype(value.dtype)) in NOT_REAL:
+        raise TypeError("it holds no real numbers")
+    return types.assign(constant(value, name, ir_dtype(kind)), kind)
+
+
+def evaluate_constants(
+    node: onnx.NodeProto, operands: Sequence[Any], types: ElementTypes, opset: int
+) -> list[Node] | None:
     """Folds a node whose operands are all constant, with ONNX's own evaluator."""
     known = all(x is None or (isinstance(x, Node) and x.data is not None) for x in operands)
     if not known or node.op_type.startswith(_RANDOM) or node.domain:
         return None
     from onnx.reference import ReferenceEvaluator
 
-    feeds = {name: x.array for name, x in zip(node.input, operands, strict=True) if name}
+    feeds = {
+        name: x.array.astype(helper.tensor_dtype_to_np_dtype(_kind(x, types)), copy=False)
+        for name, x in zip(node.input, operands, strict=True)
+        if x is not None
+    }
     name = max(filter(None, operands), key=lambda x: x.size, default=constant(0)).name
     try:
-        return [constant(result, name) for result in ReferenceEvaluator(node, opsets={"": opset}).run(None, feeds)]
+        results = ReferenceEvaluator(node, opsets={"": opset}).run(None, feeds)
+        return [_typed_constant(result, name, types) for result in results]
     except RuntimeError, TypeError, ValueError, ImportError:
         return None

@@ -21,14 +21,18 @@ from icosa.frontend import (  # noqa: F401 (they fill CONVERTERS)
     onnx_control,
     onnx_functions,
     onnx_layout,
+    onnx_legacy,
+    onnx_norms,
     onnx_quantised,
     onnx_recurrent,
+    onnx_widths,
     tensors,
 )
-from icosa.frontend.converters import CONVERTERS, Call, UnsupportedError, stand_in, tensors_in
+from icosa.frontend.converters import CONVERTERS, Call, UnsupportedError, stand_in, tensors_in, unread_attributes
 from icosa.frontend.locations import locate
+from icosa.frontend.onnx_types import ElementTypes
 from icosa.ir.errors import IcosaError, IRError, first_line
-from icosa.ir.graph import Node, Program, at, current_location
+from icosa.ir.graph import Node, Program, at, constant, current_location
 from icosa.ir.types import F32, Location, Shape, Type
 
 MAX_NESTING = 32
@@ -54,13 +58,19 @@ def _is_standard(op: str, version: int, domain: str) -> bool:
     return bool(onnx.defs.has(op, version, domain)) and (not domain or domain.startswith("ai.onnx"))
 
 
-@cache
-def _typed_like(op: str) -> int | None:
-    """The operand whose type the first result of a standard op has."""
-    if not onnx.defs.has(op):
-        return None
-    schema = onnx.defs.get_schema(op)
-    return next((i for i, x in enumerate(schema.inputs) if x.type_str == schema.outputs[0].type_str), None)
+def _convert(name: str, call: Call) -> Sequence[Any]:
+    """Runs the converter, with the steps that all ops share."""
+    call = onnx_widths.with_unsigned_operands(onnx_legacy.upgraded(call))
+    converted = CONVERTERS[name](call)
+    results = [onnx_widths.with_wrapped_result(call, converted)] if isinstance(converted, Node) else converted
+    if call.unread:
+        raise unread_attributes(call.unread, reads=[*results, *call.operands])
+    return results
+
+
+def _not_real(tensor: TensorProto) -> Node:
+    name = f"a tensor of {tensors.type_name(tensor.data_type)} values"
+    return stand_in([], Type(F32, tensor.dims), name, "unsupported")
 
 
 def _guesses(certain: Sequence[Node], group: int) -> Iterator[Shape]:
@@ -80,24 +90,24 @@ class _Importer:
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self.uncertain: set[Node] = set()  # values whose shapes follow from a guess
         self.names: dict[str, Node] = {}
-        self.element_types: dict[Node, int] = {}
+        self.types = ElementTypes()
         self.uses: list[tuple[str, str, Location]] = []
 
     def typed(self, x: Node, kind: int, place: Location) -> Node:
-        self.element_types[x] = kind
+        """`x` with a type that the file names at `place`."""
         self.uses.append(("dtype", tensors.type_name(kind), place))
-        return x
+        return self.types.assign(x, kind)
 
-    def inherit_type(self, result: Any, operands: list[Any]) -> None:
-        for x in tensors_in(operands):
-            if x in self.element_types and isinstance(result, Node):
-                self.element_types.setdefault(result, self.element_types[x])
+    def initialiser(self, tensor: TensorProto) -> Node:
+        place = Location(self.file, 0, tensor.name)
+        if tensor.data_type in tensors.NOT_REAL:
+            with at(place):
+                return self.typed(_not_real(tensor), tensor.data_type, place)
+        return self.typed(tensors.weights_node(tensor, self.folder), tensor.data_type, place)
 
     def graph(self, outer: Scope, opsets: Opsets, graph: onnx.GraphProto, operands: Sequence[Any]) -> list[Any]:
         scope = {value.name: x for value, x in zip(tensors.graph_inputs(graph), operands, strict=True)}
-        for tensor in graph.initializer:
-            weights = tensors.weights_node(tensor, self.folder)
-            scope[tensor.name] = self.typed(weights, tensor.data_type, Location(self.file, 0, tensor.name))
+        scope |= {tensor.name: self.initialiser(tensor) for tensor in graph.initializer}
         inner = ChainMap(scope, outer) if outer else scope
         self.nodes(graph.node, inner, opsets, located=not self.depth)
         self.names = {name: x for name, x in scope.items() if isinstance(x, Node)}  # the main graph ends last
@@ -130,7 +140,7 @@ class _Importer:
         guessing = bool(self.uncertain) and not self.uncertain.isdisjoint(tensors_in(operands))
         for attempt in self.attempts(node, operands) if guessing else [operands]:
             try:
-                results = self.convert(node, attempt, scope, opsets)
+                results = list(self.convert(node, attempt, scope, opsets))
                 break
             except _MALFORMED as error:
                 if not self.uncertain:
@@ -138,15 +148,14 @@ class _Importer:
                     raise IcosaError(f"{node.op_type} node {name}: {first_line(error)}") from None
         else:
             results = self.opaque(node, operands, node.op_type, "inherited")
-        results = [results] if isinstance(results, Node) else list(results)
         if any(node.output[len(results) :]):
             results += self.opaque(node, operands, f"an extra result of {node.op_type}", "unsupported")[len(results) :]
         if node.op_type in ("Cast", "Constant") and (
             kind := next((a.i or a.t.data_type for a in node.attribute if a.name in ("to", "value")), 0)
         ):
-            self.typed(results[0], kind, current_location())
-        elif not node.domain and (position := _typed_like(node.op_type)) is not None:
-            self.inherit_type(results[0], operands[position:][:1])
+            results[0] = self.typed(results[0], kind, current_location())
+        elif node.domain in ("", "ai.onnx"):
+            results = self.types.assign_results(node.op_type, opsets.get("", 1), operands, results)
         if guessing:
             self.uncertain.update(x for x in tensors_in(results) if x.data is None)
         scope.update((name, x) for name, x in zip(node.output, results, strict=False) if name)
@@ -165,10 +174,12 @@ class _Importer:
     def attribute(self, attribute: onnx.AttributeProto) -> Any:
         value = helper.get_attribute_value(attribute)
         if isinstance(value, TensorProto):
-            return tensors.read_array(value, self.folder)
+            if value.data_type in tensors.NOT_REAL:
+                return _not_real(value)
+            return self.types.assign(constant(tensors.read_array(value, self.folder)), value.data_type)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
-    def convert(self, node: onnx.NodeProto, operands: list[Any], scope: Scope, opsets: Opsets) -> Node | Sequence[Any]:
+    def convert(self, node: onnx.NodeProto, operands: list[Any], scope: Scope, opsets: Opsets) -> Sequence[Any]:
         domain = "" if node.domain == "ai.onnx" else node.domain
         if function := self.functions.get((node.domain, node.op_type, node.overload)):
             return self.expand(function, node, operands, opsets)
@@ -177,13 +188,14 @@ class _Importer:
             return self.opaque(node, operands, name, "unknown")
         try:
             if name not in CONVERTERS:
-                function = onnx_functions.schema_function(node, operands, version, domain)
+                function = onnx_functions.schema_function(node, operands, self.types, version, domain)
                 return self.expand(function, node, operands, opsets)
             attributes = {attribute.name: self.attribute(attribute) for attribute in node.attribute}
-            context = len(node.output), self.element_types, partial(self.graph, scope, opsets)
-            return CONVERTERS[name](Call(node.op_type, opsets.get("", 1), operands, attributes, *context))
+            context = len(node.output), self.types, partial(self.graph, scope, opsets)
+            call = Call(node.op_type, opsets.get("", 1), operands, attributes, set(attributes), *context)
+            return _convert(name, call)
         except UnsupportedError as error:
-            folded = None if error.reads else onnx_functions.evaluate_constants(node, operands, version)
+            folded = None if error.reads else onnx_functions.evaluate_constants(node, operands, self.types, version)
             described = f"{node.op_type} ({error})" if str(error) else node.op_type
             return folded or self.opaque(node, [*error.reads, *operands], described, error.reason)
 
@@ -212,6 +224,15 @@ class _Importer:
                 self.uncertain.add(results[-1])
         return results
 
+    def output(self, x: Any) -> Node:
+        """The node that gives a model's output as the number that it is."""
+        if not isinstance(x, Node):
+            return stand_in(tensors_in([x]), Type(F32, ()), "a sequence", "unsupported")
+        try:
+            return onnx_widths.unsigned(x) if self.types.of(x) == TensorProto.UINT64 else x
+        except UnsupportedError as error:
+            return stand_in([x], x.type, str(error), error.reason)
+
 
 def import_model(model: onnx.ModelProto, shapes: Mapping[str, Shape], file: str, folder: Path) -> Imported:
     """`shapes` gives each input's static shape. `file` names the model, and `folder` holds any external weights."""
@@ -228,6 +249,5 @@ def import_model(model: onnx.ModelProto, shapes: Mapping[str, Shape], file: str,
     outputs = {}
     for value, x in zip(model.graph.output, importer.graph({}, _opsets(model), model.graph, operands), strict=True):
         with at(Location(file, 0, value.name)):
-            plain = isinstance(x, Node)
-            outputs[value.name] = x if plain else stand_in(tensors_in([x]), Type(F32, ()), "a sequence", "unsupported")
+            outputs[value.name] = importer.output(x)
     return Imported(Program("import", tuple(inputs), outputs), importer.uses, importer.names)

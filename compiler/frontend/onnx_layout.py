@@ -6,18 +6,18 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from icosa.frontend.converters import CONVERTERS, Call, UnsupportedError, converts, normal_axis
+from icosa.frontend.onnx_arithmetic import as_type
 from icosa.ir import build
 from icosa.ir.graph import Node, constant, make
-from icosa.ir.types import Type
+from icosa.ir.types import I32, Type
 
 CONVERTERS.update(
     {
         "Concat": lambda c: build.concat(c.operands, c.axis(0)),
-        "ConstantOfShape": lambda c: build.broadcast(constant(np.ravel(c.get("value", 0.0))[0]), c.integers(0) or ()),
         "Expand": lambda c: build.broadcast(c[0], np.broadcast_shapes(c[0].shape, c.integers(1) or ())),
-        "Flatten": lambda c: build.reshape(c[0], math.prod(c[0].shape[: c.get("axis", 1)]), -1),
         "Gather": lambda c: build.take(c[0], c[1], c.axis(0)),
         "Shape": lambda c: constant(np.array(c[0].shape[c.get("start", 0) : c.get("end")], np.int64)),
         "Size": lambda c: constant(c[0].size),
@@ -28,14 +28,34 @@ CONVERTERS.update(
 
 @converts("Constant")
 def _constant(call: Call) -> Node:
-    ((kind, value),) = call.attributes.items()
-    if kind.startswith(("value_string", "sparse")):
-        raise UnsupportedError(f"a constant of kind {kind}")
-    return constant(np.array(value, np.int64) if kind == "value_ints" else value)
+    (form,) = call.attributes
+    value = call.get(form)
+    if isinstance(value, Node):
+        return value
+    if form in ("value_int", "value_ints"):
+        return call.types.assign(constant(value, dtype=I32), TensorProto.INT64)
+    if form in ("value_float", "value_floats"):
+        return call.types.assign(constant(value), TensorProto.FLOAT)
+    raise UnsupportedError(f"a constant of kind {form}")
+
+
+@converts("ConstantOfShape")
+def _constant_of_shape(call: Call) -> Node:
+    value = call.get("value", constant(0.0))
+    filled = build.broadcast(build.reshape(value), call.integers(0) or ())
+    return call.types.assign(filled, call.types.of(value) or TensorProto.FLOAT)
+
+
+@converts("Flatten")
+def _flatten(call: Call) -> Node:
+    shape, axis = call[0].shape, call.get("axis", 1)
+    axis = axis if axis == len(shape) else normal_axis(axis, len(shape))
+    return build.reshape(call[0], math.prod(shape[:axis]), math.prod(shape[axis:]))
 
 
 @converts("Range")
 def _range(call: Call) -> Node:
+    call.ignore("stash_type")  # a float precision
     if any(x.data is None for x in call.operands):
         raise UnsupportedError("bounds that depend on the data")
     start, stop, step = (x.array.item() for x in call.operands)
@@ -45,8 +65,8 @@ def _range(call: Call) -> Node:
 
 @converts("Reshape")
 def _reshape(call: Call) -> Node:
-    sizes = enumerate(call.integers(1, "shape") or ())
-    return build.reshape(call[0], *(call[0].shape[a] if n == 0 and not call.get("allowzero") else n for a, n in sizes))
+    sizes, zero_copies = enumerate(call.integers(1, "shape") or ()), not call.get("allowzero")
+    return build.reshape(call[0], *(call[0].shape[axis] if n == 0 and zero_copies else n for axis, n in sizes))
 
 
 @converts("Squeeze")
@@ -78,7 +98,8 @@ def _slice(call: Call) -> Node:
     axes, steps = call.integers(3, "axes") or range(len(starts)), call.integers(4) or [1] * len(starts)
     for given, start, end, step in zip(axes, starts, ends, steps, strict=True):
         axis = normal_axis(given, len(x.shape))
-        kept = range(x.shape[axis])[start:end:step]
+        # A start before the first element means that element. Going backwards, Python would take nothing.
+        kept = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
         if step == 1:
             x = build.sliced(x, axis, kept.start, kept.start + len(kept))
         else:
@@ -87,38 +108,56 @@ def _slice(call: Call) -> Node:
 
 
 def _pieces(x: Node, axis: int, sizes: Sequence[int]) -> list[Node]:
-    length = x.shape[axis]
-    return [build.sliced(x, axis, min(a, length), min(b, length)) for a, b in pairwise(accumulate(sizes, initial=0))]
+    if sum(sizes) != x.shape[axis]:
+        raise ValueError(f"the sizes {list(sizes)} do not add up to {x.shape[axis]}")
+    return [build.sliced(x, axis, start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
+
+
+def _runs(length: int, size: int, count: int) -> list[int]:
+    """The sizes of `count` pieces, each of `size` while `length` lasts."""
+    return [max(0, min(size, length - piece * size)) for piece in range(count)]
 
 
 @converts("Split")
 def _split(call: Call) -> list[Node]:
-    axis = call.axis(0)
-    return _pieces(call[0], axis, call.integers(1, "split") or [-(-call[0].shape[axis] // call.results)] * call.results)
+    axis, count = call.axis(0), call.get("num_outputs", call.results)
+    length = call[0].shape[axis]
+    return _pieces(call[0], axis, call.integers(1, "split") or _runs(length, -(-length // count), count))
 
 
 @converts("SplitToSequence")
 def _split_to_sequence(call: Call) -> list[Any]:
-    x, axis, sizes = call[0], call.axis(0), call.integers(1)
-    if sizes is None and not call.get("keepdims", 1):
-        return [[build.take(x, np.array(i), axis) for i in range(x.shape[axis])]]
-    if sizes is None or call[1].shape == ():
+    x, axis, sizes, keeps_axis = call[0], call.axis(0), call.integers(1), call.get("keepdims", 1)
+    length = x.shape[axis]
+    if sizes is None and not keeps_axis:
+        pieces = [build.take(x, np.array(i), axis) for i in range(length)]
+    elif sizes is None or call[1].shape == ():
         size = sizes[0] if sizes else 1
-        sizes = [size] * -(-x.shape[axis] // size)
-    return [_pieces(x, axis, sizes)]
+        pieces = _pieces(x, axis, _runs(length, size, -(-length // size)))
+    else:
+        pieces = _pieces(x, axis, sizes)
+    return [[call.types.assign(piece, call.element_type(0)) for piece in pieces]]
+
+
+def _cropped(x: Node, axis: int, before: int, after: int) -> Node:
+    """Applies the pads that are negative."""
+    return build.sliced(x, axis, max(-before, 0), x.shape[axis] - max(-after, 0))
 
 
 def pad(x: Node, axis: int, before: int, after: int, fill: Node) -> Node:
     """Pads one axis with `fill`. A negative amount crops."""
-    x = build.sliced(x, axis, max(-before, 0), x.shape[axis] - max(-after, 0))
-    before, after = max(before, 0), max(after, 0)
-    borders = [build.broadcast(fill, (*x.shape[:axis], n, *x.shape[axis + 1 :])) for n in (before, after)]
-    return build.concat([borders[0], x, borders[1]], axis)
+    sizes = max(before, 0), max(after, 0)
+    borders = [build.broadcast(fill, (*x.shape[:axis], n, *x.shape[axis + 1 :])) for n in sizes]
+    if -min(before, 0) - min(after, 0) > x.shape[axis]:  # the crop reaches into the other border
+        return _cropped(build.concat([borders[0], x, borders[1]], axis), axis, before, after)
+    return build.concat([borders[0], _cropped(x, axis, before, after), borders[1]], axis)
 
 
 @converts("Pad")
 def _pad(call: Call) -> Node:
     x, amounts, mode = call[0], call.integers(1, "pads") or [], call.get("mode", "constant")
+    if mode not in ("constant", "reflect", "edge", "wrap"):
+        raise ValueError(f"there is no mode {mode!r}")
     fill = build.reshape(call.optional(2) or constant(call.get("value", 0), dtype=x.dtype))
     axes = call.integers(3) or range(len(x.shape))
     for given, before, after in zip(axes, amounts[: len(axes)], amounts[len(axes) :], strict=True):
@@ -126,7 +165,8 @@ def _pad(call: Call) -> Node:
         if mode == "constant":
             x = pad(x, axis, before, after, fill)
         elif before or after:
-            x = build.take(x, np.pad(np.arange(x.shape[axis]), (before, after), mode), axis)
+            x = _cropped(x, axis, before, after)
+            x = build.take(x, np.pad(np.arange(x.shape[axis]), (max(before, 0), max(after, 0)), mode), axis)
     return x
 
 
@@ -164,19 +204,20 @@ def _scatter_nd(call: Call) -> Node:
     return _overwrite(call[0], call[2], tuple(np.moveaxis(call[1].array, -1, 0)))
 
 
-def _one_hot(index: Node, depth: int, axis: int) -> Node:
+def _one_hot(index: Node, depth: int, axis: int, negative_from_end: bool = True) -> Node:
     """Whether each index equals its position along a new axis."""
     index = build.reshape(index, *index.shape[:axis], 1, *index.shape[axis:])
-    if not index.proven or index.bounds[0] < 0:
+    if negative_from_end and (not index.proven or index.bounds[0] < 0):
         index = build.select(index < 0, index + depth, index)
     return make("equal", index, constant(np.arange(depth).reshape(-1, *(1,) * (len(index.shape) - axis - 1))))
 
 
 @converts("OneHot")
 def _one_hot_values(call: Call) -> Node:
-    index, (depth,) = call[0], call.integers(1) or []
+    index, (depth,) = as_type(call[0], I32), call.integers(1) or []
     off, on = (build.take(call[2], np.array(i)) for i in (0, 1))
-    return build.select(_one_hot(index, depth, call.axis(-1, len(index.shape) + 1)), on, off)
+    axis = call.axis(-1, len(index.shape) + 1)
+    return build.select(_one_hot(index, depth, axis, negative_from_end=call.opset >= 11), on, off)
 
 
 @converts("ScatterElements", "Scatter")

@@ -1,11 +1,9 @@
 """Converters for quantised ops, as the float arithmetic that they stand for."""
 
-from dataclasses import replace
-
 import numpy as np
 from onnx import TensorProto
 
-from icosa.frontend.converters import CONVERTERS, Call, UnsupportedError, converts
+from icosa.frontend.converters import Call, UnsupportedError, as_op, converts, normal_axis
 from icosa.frontend.onnx_arithmetic import as_type, rounded
 from icosa.frontend.tensors import integer_range, ir_dtype
 from icosa.ir import build
@@ -18,7 +16,7 @@ def _along(parameter: Node, x: Node, axis: int, block: int = 0) -> Node:
     parameter = as_type(parameter, F32)
     if parameter.size == 1:
         return build.reshape(parameter)
-    axis %= len(x.shape)
+    axis = normal_axis(axis, len(x.shape))
     if block:
         return build.take(parameter, np.arange(x.shape[axis]) // block, axis)
     return build.reshape(parameter, -1, *(1,) * (len(x.shape) - axis - 1)) if len(parameter.shape) == 1 else parameter
@@ -29,31 +27,40 @@ def dequantised(x: Node, scale: Node | None, zero: Node | None, axis: int = 1, b
     return y * _along(scale, x, axis, block) if scale else y
 
 
-def quantised(call: Call, x: Node, position: int) -> Node:
-    """`x` on the grid of the scale at `position`, and of the zero point after it."""
-    axis, block, zero = call.get("axis", 1), call.get("block_size", 0), call.optional(position + 1)
-    kind = call.get("output_dtype") or (call.element_type(position + 1) if zero else TensorProto.UINT8)
-    y = x / _along(call[position], x, axis, block)
+def _quantised(x: Node, scale: Node, zero: Node | None, kind: int | None, axis: int = 1, block: int = 0) -> Node:
+    """`x` on a grid, saturated to the type `kind`."""
+    y = x / _along(scale, x, axis, block)
     if not kind or ir_dtype(kind) == F32:
         raise UnsupportedError("a float or unknown target type", reads=[as_type(y, zero.dtype if zero else F32)])
     y = rounded(y) + _along(zero, x, axis, block) if zero else rounded(y)
+    if y.data is not None:  # a served cast saturates, but a folded one overflows
+        y = build.clamp(y, *integer_range(kind))
     return build.clamp(make("to_int", y), *integer_range(kind))
 
 
-def as_op(call: Call, op: str, *operands: Node | None) -> Node:
-    """Another op's converter, with this call's attributes."""
-    y = CONVERTERS[op](replace(call, op=op, operands=operands, results=1))
-    return y if isinstance(y, Node) else y[0]
+def requantised(call: Call, y: Node, position: int) -> Node:
+    """A fused op's result, on the grid of the scale at `position` and of the zero point after it.
+
+    With no zero point, it has the type of the op's first operand.
+    """
+    kind = call.element_type(position + 1) or call.element_type(0)
+    return call.types.assign(_quantised(y, call[position], call.optional(position + 1), kind), kind)
 
 
 @converts("DequantizeLinear", "com.microsoft::DequantizeLinear")
 def _dequantise(call: Call) -> Node:
+    call.ignore("output_dtype")  # a float precision
     return dequantised(call[0], call[1], call.optional(2), call.get("axis", 1), call.get("block_size", 0))
 
 
 @converts("QuantizeLinear", "com.microsoft::QuantizeLinear")
 def _quantise(call: Call) -> Node:
-    return quantised(call, as_type(call[0], F32), 1)
+    call.ignore("precision")  # a float precision
+    call.ignore("saturate")  # it only applies to 8-bit floats, which are refused
+    zero = call.optional(2)
+    kind = call.get("output_dtype") or (call.element_type(2) if zero else TensorProto.UINT8)
+    y = _quantised(as_type(call[0], F32), call[1], zero, kind, call.get("axis", 1), call.get("block_size", 0))
+    return call.types.assign(y, kind)
 
 
 @converts("DynamicQuantizeLinear")
@@ -83,4 +90,4 @@ def _scaled_pair(call: Call) -> Node:
     )
     bias = call.optional(8)
     biases = [as_type(bias, F32) * call[1] * call[4]] if bias else []
-    return quantised(call, as_op(call, op, x, weights, *biases), 6)
+    return requantised(call, as_op(call, op, x, weights, *biases), 6)

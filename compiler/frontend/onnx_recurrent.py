@@ -1,17 +1,18 @@
 """Converters for RNN, GRU and LSTM, which are unrolled so that their gates and maps are judged like any others."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from icosa.frontend.converters import CONVERTERS, Call, UnsupportedError, converts
+from icosa.frontend.converters import Call, UnsupportedError, converts
+from icosa.frontend.onnx_activations import activation_named
 from icosa.frontend.onnx_contraction import matmul
 from icosa.frontend.onnx_control import MAX_TURNS, stacked
-from icosa.frontend.onnx_quantised import as_op
 from icosa.ir import build
 from icosa.ir.graph import Node, constant
 
+type _Function = Callable[[Node], Node]
 _DEFAULTS = {"RNN": [b"Tanh"], "GRU": [b"Sigmoid", b"Tanh"], "LSTM": [b"Sigmoid", b"Tanh", b"Tanh"]}
 
 
@@ -20,22 +21,26 @@ def _split(x: Node, count: int, axis: int = -1) -> list[Node]:
     return [build.sliced(x, axis % len(x.shape), part * size, (part + 1) * size) for part in range(count)]
 
 
-def _activations(call: Call, direction: int) -> list[Callable[[Node], Node]]:
+def _activations(call: Call, directions: int) -> list[list[_Function]]:
+    """For each direction. The activations that take an alpha or a beta consume those lists in order."""
     count = len(_DEFAULTS[call.op])
-    names = call.get("activations", _DEFAULTS[call.op] * 2)[direction * count : (direction + 1) * count]
-    known = {op.lower(): op for op in CONVERTERS}
+    names = call.get("activations", _DEFAULTS[call.op] * directions)
+    if len(names) < count * directions:
+        raise ValueError(f"it needs {count * directions} activations, and has {len(names)}")
+    remaining = {parameter: list(call.get(f"activation_{parameter}", [])) for parameter in ("alpha", "beta")}
+    functions: list[_Function] = []
+    for name in names[: count * directions]:
+        activation = activation_named(name.decode())
+        given = {key: remaining[key].pop(0) for key in activation.parameters if remaining.get(key)}
+        functions.append(partial(activation.apply, call, given=given))
+    return [functions[start : start + count] for start in range(0, len(functions), count)]
 
-    def activation(name: str) -> Callable[[Node], Node]:
-        def apply(x: Node) -> Node:
-            x = build.clamp(x, -call.get("clip"), call.get("clip")) if call.get("clip") else x
-            return as_op(replace(call, attributes={}), known.get(name.removeprefix("scaled"), "Identity"), x)
 
-        return apply
-
-    return [activation(name.decode().lower()) for name in names]
+def _clipped(function: _Function, limit: float | None) -> _Function:
+    return function if limit is None else lambda x: function(build.clamp(x, -limit, limit))
 
 
-def _direction(call: Call, rows: list[Node], direction: int) -> tuple[list[Node], Node]:
+def _direction(call: Call, rows: list[Node], direction: int, activations: list[_Function]) -> tuple[list[Node], Node]:
     """The hidden state after each row, and the last cell state."""
     hidden, gates = call[2].shape[-1], call[2].shape[1] // call[2].shape[-1]
 
@@ -48,7 +53,8 @@ def _direction(call: Call, rows: list[Node], direction: int) -> tuple[list[Node]
     bias, recurrent_bias = _split(operand(3, 2 * gates * hidden), 2)
     h, c = (operand(position, rows[0].shape[0], hidden) for position in (5, 6))
     biases, peepholes = _split(recurrent_bias, gates), _split(operand(7, 3 * hidden), 3)
-    f, *others = _activations(call, direction)
+    f, *others = (_clipped(function, call.get("clip")) for function in activations)
+    squash_cell = activations[-1]  # `clip` bounds what goes into the gates, and not an LSTM's cell state
     states = []
     for row in rows:
         inputs = _split(matmul(row, weights) + bias, gates)
@@ -61,8 +67,10 @@ def _direction(call: Call, rows: list[Node], direction: int) -> tuple[list[Node]
             kept = r * memory[2] if call.get("linear_before_reset") else matmul(r * h, recurrent[2]) + biases[2]
             h = (1 - z) * others[0](inputs[2] + kept) + z * h
         else:
-            c = f(sums[2] + peepholes[2] * c) * c + f(sums[0] + peepholes[0] * c) * others[0](sums[3])
-            h = f(sums[1] + peepholes[1] * c) * others[1](c)
+            admit = f(sums[0] + peepholes[0] * c)
+            retain = 1 - admit if call.get("input_forget") else f(sums[2] + peepholes[2] * c)
+            c = retain * c + admit * others[0](sums[3])
+            h = f(sums[1] + peepholes[1] * c) * squash_cell(c)
         states.append(h)
     return states, c
 
@@ -70,10 +78,13 @@ def _direction(call: Call, rows: list[Node], direction: int) -> tuple[list[Node]
 @converts(*_DEFAULTS)
 def _recurrent(call: Call) -> list[Node]:
     layout, mode = call.get("layout", 0), call.get("direction", "forward")
-    length = call[0].shape[layout]
+    length, hidden = call[0].shape[layout], call[2].shape[-1]
+    if (given := call.get("hidden_size", hidden)) != hidden:
+        raise ValueError(f"its hidden_size is {given}, but its weights have {hidden}")
     rows = [build.take(call[0], np.array(t), layout) for t in range(length if length <= MAX_TURNS else 2)]
     steps = {"forward": [1], "reverse": [-1], "bidirectional": [1, -1]}[mode]
-    runs = [_direction(call, rows[::step], direction) for direction, step in enumerate(steps)]
+    activations = _activations(call, len(steps))
+    runs = [_direction(call, rows[::step], i, activations[i]) for i, step in enumerate(steps)]
     results = [
         stacked([stacked(states[::step], layout) for (states, _), step in zip(runs, steps, strict=True)], 1 + layout),
         stacked([states[-1] for states, _ in runs], layout),
@@ -81,6 +92,6 @@ def _recurrent(call: Call) -> list[Node]:
     ]
     lengths = call.optional(4)
     ragged = lengths and (lengths.data is None or (lengths.array != length).any())
-    if ragged or length > MAX_TURNS or any(map(call.get, ("activation_alpha", "activation_beta", "input_forget"))):
-        raise UnsupportedError(f"ragged lengths, over {MAX_TURNS} steps, or unusual gates", reads=results)
+    if ragged or length > MAX_TURNS:
+        raise UnsupportedError(f"ragged lengths, or over {MAX_TURNS} steps", reads=results)
     return results

@@ -15,7 +15,7 @@ from icosa.ir.types import F32, I32, Array, Shape, Type
 
 INTEGER_INPUT_LIMIT = 1 << 24
 _EAGER_ELEMENTS = 1 << 12
-_NOT_REAL = (TensorProto.UNDEFINED, TensorProto.STRING, TensorProto.COMPLEX64, TensorProto.COMPLEX128)
+NOT_REAL = (TensorProto.UNDEFINED, TensorProto.STRING, TensorProto.COMPLEX64, TensorProto.COMPLEX128)
 
 
 def type_name(kind: int) -> str:
@@ -40,7 +40,7 @@ def numpy_type(value: onnx.ValueInfoProto) -> np.dtype[Any]:
 
 def is_plain(value: onnx.ValueInfoProto) -> bool:
     """Whether it is a tensor of real numbers with a known rank."""
-    return value.type.tensor_type.elem_type not in _NOT_REAL and value.type.tensor_type.HasField("shape")
+    return value.type.tensor_type.elem_type not in NOT_REAL and value.type.tensor_type.HasField("shape")
 
 
 def declared_shape(value: onnx.ValueInfoProto) -> list[int | None]:
@@ -65,8 +65,8 @@ def read_array(tensor: TensorProto, folder: Path) -> Array:
     name, own = tensor.name or "of a Constant node", tensor
     if tensor.data_location == TensorProto.EXTERNAL:  # reading would leave a copy in the model
         own = TensorProto.FromString(tensor.SerializeToString())
-    if tensor.data_type in _NOT_REAL:
-        return np.zeros(tuple(tensor.dims), np.float32)  # only an op with no integer form can read it
+    if tensor.data_type in NOT_REAL:
+        raise IcosaError(f"the tensor {name} holds {type_name(tensor.data_type)} values, not real numbers")
     try:
         array = constant(numpy_helper.to_array(own, str(folder)), dtype=ir_dtype(tensor.data_type)).array
     except (ValueError, TypeError, KeyError, OSError, onnx.checker.ValidationError) as error:
