@@ -79,7 +79,8 @@ def comparator_lines(measured: Mapping[str, Any]) -> Iterator[str]:
 def _unmeasured_lines(check: Mapping[str, Any] | None) -> Iterator[str]:
     yield "not measured: there was no data"
     if check and check["rows"]:
-        yield f"on {counted(check['rows'], 'made-up row')}, the error apart from snapping is {check['error']:.4f}"
+        errors = f"{check['error_with_snapping']:.4f}, and {check['error']:.4f} apart from snapped weights"
+        yield f"on {counted(check['rows'], 'made-up row')}, the error is {errors}"
         yield from comparator_lines(check)
     elif check:
         yield "not checked either: no input could be made up that the model takes"

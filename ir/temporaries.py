@@ -41,16 +41,16 @@ def _delete(path: Path) -> None:
         path.unlink()
 
 
-def _is_abandoned(path: Path) -> bool:
-    """An empty file may be so new that its writer has yet to lock it, so only its age counts."""
+def _delete_if_abandoned(path: Path) -> None:
     status = path.lstat()
     if not stat.S_ISREG(status.st_mode):
-        return False
-    is_old = time.time() - status.st_mtime > ABANDONED_SECONDS
-    if not status.st_size:
-        return is_old
+        return
     with path.open("rb") as file:
-        return _lock(file) or is_old
+        if _lock(file):
+            path.unlink()  # under the lock, so that a writer who has yet to take it can tell
+            return
+    if time.time() - status.st_mtime > ABANDONED_SECONDS:
+        _delete(path)
 
 
 def clear_abandoned(folder: Path) -> None:
@@ -58,8 +58,8 @@ def clear_abandoned(folder: Path) -> None:
     with suppress(OSError):
         for path in folder.glob(".icosa-*.tmp"):
             with suppress(OSError):
-                if _NAME.fullmatch(path.name) and _is_abandoned(path):
-                    _delete(path)
+                if _NAME.fullmatch(path.name):
+                    _delete_if_abandoned(path)
 
 
 class Temporary:
@@ -67,12 +67,16 @@ class Temporary:
 
     def __init__(self, target: Path) -> None:
         self._target = target
-        self._path = target.parent / f".icosa-{secrets.token_hex(8)}.tmp"
-        self._locked = False
 
     def __enter__(self) -> Temporary:
-        self._file = self._path.open("xb")
-        return self
+        while True:  # until it is locked, another writer may take a new file for abandoned and delete it
+            self._path = self._target.parent / f".icosa-{secrets.token_hex(8)}.tmp"
+            self._file = self._path.open("xb")
+            with suppress(BlockingIOError):
+                self._locked = _lock(self._file)
+                if self._path.exists():
+                    return self
+            self._file.close()
 
     def __exit__(self, *_: object) -> None:
         with suppress(OSError):
@@ -91,7 +95,6 @@ class Temporary:
             self._path.chmod(stat.S_IMODE(status.st_mode))
 
     def write(self, content: bytes) -> None:
-        self._locked = _lock(self._file)
         self._inherit_permissions()  # first, so that a private file's content is never open to others
         self._file.write(content)
         self._file.flush()

@@ -12,6 +12,7 @@ from icosa.ir.errors import IcosaError, first_line
 from icosa.ir.graph import Program, evaluate
 from icosa.ir.types import F32, Array, Bounds
 from icosa.measure import batches
+from icosa.measure.dependence import place_fault
 from icosa.measure.rows import Rows
 from icosa.pipeline import Pipeline
 
@@ -158,7 +159,7 @@ def _try_a_batch(batch: Program, program: Program, ranges: Mapping[str, Bounds])
         if len(x) == 1 and x.shape == together[name].shape:  # a constant
             batched = False
         elif x.size != together[name].size or not _close(x.ravel(), together[name].ravel()):
-            raise batches.refusal(f"output {name} depends on a row's place in the batch, or on the batch's size")
+            raise batches.refusal(place_fault(name))
     return batched
 
 

@@ -5,7 +5,7 @@ output's row may have only its own bit.
 """
 
 from collections.abc import Container
-from functools import reduce
+from functools import cache, partial, reduce
 
 import numpy as np
 
@@ -17,12 +17,18 @@ _COMPARED_VALUES = 1024  # larger constants are weights, which the size of the b
 _FOLDING_ERROR = 1e-5  # a constant that is folded for more rows may be summed in another order
 
 
-def _is_small_float(node: Node) -> bool:
-    return node.data is not None and node.dtype == F32 and node.size <= _COMPARED_VALUES
+def _is_small_constant(node: Node) -> bool:
+    return node.data is not None and node.size <= _COMPARED_VALUES
 
 
 def _finite_values(node: Node) -> Array:
-    return np.nan_to_num(node.array, nan=0, posinf=0, neginf=0)
+    return np.nan_to_num(node.array.astype(np.float64), nan=0, posinf=0, neginf=0)
+
+
+def _known_values(program: Program, dtype: str) -> Array:
+    """Zero, and every value in the small constants of one type, in order."""
+    values = (_finite_values(x).ravel() for x in program.nodes if _is_small_constant(x) and x.dtype == dtype)
+    return np.unique(np.concatenate([np.zeros(1), *values]))
 
 
 def _joined(bits: Array, *axes: int) -> Array:
@@ -50,24 +56,23 @@ class _Dependence:
         self.rows, self.batched = rows, batched
         self.dtype = np.min_scalar_type(1 << rows)
         self.row_bits = np.array([1 << row for row in range(rows)], self.dtype)
-        known = (_finite_values(x).ravel() for x in single.nodes if _is_small_float(x))
-        self.known_floats = np.unique(np.concatenate([np.zeros(1), *known]))
+        self.known_values = cache(partial(_known_values, single))
 
     def __call__(self, node: Node, operands: list[Array]) -> Array:
         return np.broadcast_to(self._bits(node, operands), (1, *node.shape))
 
-    def _is_new(self, values: Array) -> Array:
+    def _is_new(self, constant: Node) -> Array:
         """Flags the values that no constant has when there is one row."""
-        values = values.astype(np.float64)
+        values, known = _finite_values(constant), self.known_values(constant.dtype)
         margin = _FOLDING_ERROR * np.abs(values).max(initial=0)
-        first = np.searchsorted(self.known_floats, values - margin, "left")
-        return np.asarray(first == np.searchsorted(self.known_floats, values + margin, "right"))
+        first = np.searchsorted(known, values - margin, "left")
+        return np.asarray(first == np.searchsorted(known, values + margin, "right"))
 
     def _leaf(self, node: Node) -> Array:
         if node.data is None and node.name in self.batched:
             return self.row_bits.reshape(-1, *(1,) * (len(node.shape) - 1))
-        if _is_small_float(node):
-            return np.asarray(self._is_new(_finite_values(node)).astype(self.dtype) << self.rows)
+        if _is_small_constant(node):
+            return np.asarray(self._is_new(node).astype(self.dtype) << self.rows)
         return np.zeros((), self.dtype)
 
     def _read(self, node: Node, table: Array, index: Array) -> Array:
@@ -102,10 +107,14 @@ class _Dependence:
         return np.asarray(reduce(np.bitwise_or, (np.bitwise_or.reduce(x, None) for x in operands)))
 
 
+def place_fault(output: str) -> str:
+    return f"output {output} depends on a row's place in the batch, or on the batch's size"
+
+
 def row_fault(single: Program, batch: Program, rows: int, batched: Container[str]) -> str | None:
     """Why the rows cannot be served one at a time, if there is a reason.
 
-    `single` and `batch` are one model, read for one row and for `rows`, which is under 64. The `batched` inputs have rows.
+    `single` and `batch` are one model, read for one row and for `rows` (under 64) in the `batched` inputs.
     """
     dependence = _Dependence(rows, batched, single)
     # A state that has no batch axis makes the rows consecutive steps.
@@ -118,5 +127,5 @@ def row_fault(single: Program, batch: Program, rows: int, batched: Container[str
         if foreign is None or (foreign & (1 << rows) - 1).any():
             return f"output {name} mixes the rows of a batch, or does not keep them on its first axis"
         if foreign.any():
-            return f"output {name} depends on the size of the batch"
+            return place_fault(name)
     return None

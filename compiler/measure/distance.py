@@ -11,7 +11,7 @@ from icosa.ir.types import Array
 
 LARGEST_ERROR = 1e9
 _LARGEST_FLOAT = np.finfo(np.float32).max
-_FEWEST_ROWS = 8  # with fewer, a column's size is mostly chance
+_FEWEST_VALUES = 8  # with fewer, a column's or a row's size is mostly chance
 _SPARSE = 0.25  # a column with a smaller share of non-zero values has no size of its own
 _SMALLEST_INTEGER_SIZE = 4  # so that being one unit out is not a large error
 _SMALLEST_MASK_OCTAVE = 7  # a mask's magnitude is at least 64
@@ -49,7 +49,7 @@ def _without_masks(x: Array) -> Iterator[Array]:
 def _column_error(before: Array, after: Array, kept: Array, least_size: float) -> float:
     """The RMS, over columns, of each one's relative error on its `kept` values. A column's error counts up to 1."""
     counts = kept.sum(0)
-    usable = counts >= _FEWEST_ROWS
+    usable = counts >= _FEWEST_VALUES
     if not usable.any():
         return 0.0
     sizes, errors = (np.sqrt((x**2).sum(0, where=kept)[usable] / counts[usable]) for x in (before, after - before))
@@ -59,22 +59,38 @@ def _column_error(before: Array, after: Array, kept: Array, least_size: float) -
     return float(np.sqrt(np.mean((np.minimum(errors, sizes) / sizes) ** 2)))
 
 
+def _median_row_error(before: Array, after: Array) -> float:
+    """The median, over the rows that are not all zero, of each one's relative error."""
+    sizes, errors = np.linalg.norm(before, axis=1), np.linalg.norm(after - before, axis=1)
+    if before.shape[1] < _FEWEST_VALUES or not sizes.any():
+        return 0.0
+    return float(np.median(np.minimum(errors, sizes)[sizes > 0] / sizes[sizes > 0]))
+
+
 def holds_shares(x: Array) -> bool:
     """Whether the last axis is a probability distribution, in which a small share matters little."""
     return bool(x.shape[-1] > 1 and x.min() >= 0 and x.max() <= 1 and np.allclose(x.sum(-1), 1, atol=1e-2))
 
 
+def _integer_error(before: Array, after: Array) -> float:
+    """Values that fit a byte are quantised ones. They have no mask, and their zero point is no part of their size."""
+    if np.ptp(before) < 256:
+        zero_point = np.median(before)
+        return _column_error(
+            before - zero_point, after - zero_point, np.ones(before.shape, bool), _SMALLEST_INTEGER_SIZE
+        )
+    return max(_column_error(before, after, kept, _SMALLEST_INTEGER_SIZE) for kept in _without_masks(before))
+
+
 def balanced_error(before: Array, after: Array, by_column: bool = True) -> float:
-    """The largest relative RMS error that is found by setting masks aside, and by weighing every column alike."""
+    """The largest relative RMS error that is found by setting masks aside, and by weighing columns, or rows, alike."""
     whole, is_integer = relative_error(before, after), before.dtype.kind != "f"
     if whole == LARGEST_ERROR:
         return whole
     before, after = finite(before).astype(np.float64), finite(after).astype(np.float64)
     if is_integer:
-        zero_point = np.median(before) if np.ptp(before) < 256 else 0  # it is no part of a quantised value's size
-        everything = np.ones(before.shape, bool)
-        return max(whole, _column_error(before - zero_point, after - zero_point, everything, _SMALLEST_INTEGER_SIZE))
-    errors = [whole]
+        return max(whole, _integer_error(before, after))
+    errors = [whole, _median_row_error(before, after) if by_column else 0]
     for kept in _without_masks(before):
         errors.append(relative_error(before[kept], after[kept]))
         if by_column:

@@ -200,16 +200,21 @@ def check(pipeline: Pipeline, snaps: Mapping[Node, SnappedMap], activations: str
         return Check({"rows": 0}, [])
     rows = _only(rows, streams)
     expected, served = ({name: x[:, streams] for name, x in outputs.items()} for outputs in (expected, served))
+    imported = _FloatModel(program, {}).run(rows) if snaps else expected
     errors = {"the machine code": checker.errors(expected, served)}
     try:
         if is_large:
             raise comparators.UnavailableError("the model is too large to load twice")
         source = comparators.run_onnx_runtime(pipeline, rows, pipeline.batched or False)
-        imported = _FloatModel(program, {}).run(rows) if snaps else expected
         errors["the imported model"] = checker.errors(source, imported)
         comparator = comparators.named(None)
     except comparators.UnavailableError as reason:
         comparator = comparators.named(reason)
     worst = max(error for part in errors.values() for error in part.values())
-    record = {"rows": rows.steps * rows.streams, "error": round(worst, 4), **comparator}
+    record = {
+        "rows": rows.steps * rows.streams,
+        "error": round(worst, 4),
+        "error_with_snapping": round(max(checker.errors(imported, served).values()), 4),
+        **comparator,
+    }
     return Check(record, list(checker.findings(rows, expected, errors)))
