@@ -39,7 +39,7 @@ def _float_bits(m: Value, exponent: Value) -> Value:
     below = exponent + (_BIAS + 30) - zeros  # the biased exponent, less the 1 that the significand's leading bit adds
     size, drop = abs(m) << (zeros - 2), -(below.minimum(0) - (29 - _FRACTION)).maximum(-31)
     rounded = (size + ((size >> drop) & 1) + (m.code.constant(1) << (drop - 1)) - 1) >> drop
-    bits = ((below.maximum(0).minimum(254) << _FRACTION) + rounded).minimum(_INFINITY)
+    bits = (below < 254).choose((below.maximum(0) << _FRACTION) + rounded, _INFINITY)
     return m.nonzero().choose(bits, 0) | (m & ~_MAGNITUDE)
 
 

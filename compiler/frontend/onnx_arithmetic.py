@@ -47,7 +47,7 @@ def _round(call: Call) -> Node:
 
 @converts("Expm1", "Log1p", "Sinh")
 def _exact_near_zero(call: Call) -> Node:
-    """These spellings cancel near zero. That costs nothing in a table, which is made in float64."""
+    """These spellings cancel near zero. The lowering sees that, and serves a line there."""
     x = call[0]
     if x.data is not None:  # it would be folded in float32
         with np.errstate(all="ignore"):
@@ -57,6 +57,10 @@ def _exact_near_zero(call: Call) -> Node:
     if call.op == "Log1p":
         return make("log", x + 1)
     return (make("exp", x) - make("exp", -x)) * 0.5
+
+
+def _cosine_from_sine(x: Node) -> Node:
+    return make("sqrt", (1 - x) * (1 + x))
 
 
 def _leak(x: Node, slope: Node | float) -> Node:
@@ -69,6 +73,11 @@ def _elu(x: Node, alpha: float) -> Node:
 
 CONVERTERS.update(
     {
+        "Acos": lambda c: make("atan", make("sqrt", (1 - c[0]) / (1 + c[0]))) * 2,
+        "Acosh": lambda c: make("asinh", make("sqrt", c[0] - 1) * make("sqrt", c[0] + 1)),
+        "Asin": lambda c: make("atan", c[0] / _cosine_from_sine(c[0])),
+        "Atanh": lambda c: make("asinh", c[0] / _cosine_from_sine(c[0])),
+        "Tan": lambda c: make("sin", c[0]) / make("cos", c[0]),
         "And": lambda c: build.minimum(c[0], c[1]),
         "Ceil": lambda c: -make("floor", -c[0]),
         "Cosh": lambda c: (make("exp", c[0]) + make("exp", -c[0])) * 0.5,

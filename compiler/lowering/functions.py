@@ -152,12 +152,9 @@ def erf(x: Scaled) -> Scaled:
     return _with_sign(select(at_least(x, 2), _number(1.0), size), x)
 
 
-def linear_near_zero(x: Scaled, y: Scaled, limit: float, slopes: tuple[float, float] = (1, 1)) -> Scaled:
-    """`y`, but where `|x|` is below `limit`, a power of two, x times the slope for its side: positive, or negative."""
-    x = x.normal
-    right, left = (multiply(x, _number(slope)) for slope in slopes)
-    line = right if slopes[0] == slopes[1] else select(x.m < 0, left, right)
-    chosen = select(at_least(x, round(math.log2(limit))), y, line)
+def linear_near_zero(x: Scaled, y: Scaled, limit: float, slope: float = 1) -> Scaled:
+    """`y`, but `x * slope` where `|x|` is below `limit`, which is a power of two."""
+    chosen = select(at_least(x, round(math.log2(limit))), y, multiply(x.normal, _number(slope)))
     if not y.is_signed:
         chosen.m = build.maximum(chosen.m, 0)
     return chosen

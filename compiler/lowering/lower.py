@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
 
@@ -16,7 +16,7 @@ from icosa.ir.graph import CONST, INPUT, Node, Program, at, constant, make, plac
 from icosa.ir.types import F32, I32, LIMIT, Type
 from icosa.ir.verify import SERVED
 from icosa.lowering import arithmetic, functions, obstacles, ordering, scaled, tables
-from icosa.lowering.chains import cancels_near_zero, is_function
+from icosa.lowering.chains import cancellation, is_function
 from icosa.lowering.maps import lower_map
 from icosa.lowering.precision import FULL, Precision, Precisions
 from icosa.lowering.scaled import Scaled
@@ -48,9 +48,14 @@ def _prepare(program: Program) -> Program:
     return program.rewrite(program.stage, rule)
 
 
+def _without_probes(program: Program) -> Program:
+    return replace(program, outputs={name: x for name, x in program.outputs.items() if not name.startswith(".")})
+
+
 def _only_maps_read(program: Program, node: Node, row: int) -> bool:
     """Whether each use is by a map that takes whole rows of this size. It would align their exponents anyway."""
-    return node not in program.outputs.values() and all(
+    is_read = bool(program.users[node]) and node not in program.outputs.values()
+    return is_read and all(
         _only_maps_read(program, user, row)
         if user.op == "reshape"
         else user.op == "quaternion_map" and node.shape[1] % row == 0
@@ -59,16 +64,17 @@ def _only_maps_read(program: Program, node: Node, row: int) -> bool:
 
 
 class _Lowering:
-    def __init__(self, program: Program, snaps: Mapping[Node, SnappedMap], activations: str) -> None:
+    def __init__(self, program: Program, snaps: Mapping[Node, SnappedMap], activations: str, probed: bool) -> None:
         self.program, self.snaps, self.activations, self.result = program, snaps, activations, Lowered()
         self.floats: dict[Node, Scaled] = {}
         self.integers: dict[Node, Node] = {}
         self.inputs: list[Node] = []
         self.saturated: dict[str, Node] = {}
         self.fitted: dict[Hashable, tables.Table | None] = {}
-        self.precisions, self.sources = Precisions(program), chain_sources(program)
+        self.probed, self.model = probed, _without_probes(program) if probed else program
+        self.precisions, self.sources = Precisions(self.model), chain_sources(program)
 
-    def run(self, count_each: bool) -> Lowered:
+    def run(self) -> Lowered:
         for node in self.program.nodes:
             if node not in self.sources:
                 for operand in node.inputs:
@@ -85,7 +91,7 @@ class _Lowering:
             outputs[f"next_{count.name}"] = reduce(
                 lambda a, b: build.minimum(a + b, LIMIT), self.saturated.values(), count
             )
-        outputs |= self.saturated if count_each else {}
+        outputs |= self.saturated if self.probed else {}
         self.result.program = simplify(Program(SERVED, tuple(self.inputs), outputs), SERVED)
         return self.result
 
@@ -110,9 +116,10 @@ class _Lowering:
         for node in chain.nodes:
             if not self.is_lowered(node):
                 self.lower(node, FULL if ops else self.precisions[node])
-        if ops and end.dtype == F32 and (line := cancels_near_zero(chain)):
-            with at(end.location):
-                self.define(end, functions.linear_near_zero(x, self.floats[end], *line))
+                if ops and (line := cancellation(node)) and line.source in self.floats:
+                    with at(node.location):
+                        small, y = self.floats[line.source], self.floats[node]
+                        self.define(node, functions.linear_near_zero(small, y, line.limit, line.slope))
 
     def table(self, chain: Chain) -> tables.Table | None:
         """One table for the whole chain, if its input is noisy and one fits."""
@@ -184,7 +191,7 @@ class _Lowering:
         m = placeholder(node.name, Type(I32, node.shape), (-LIMIT, LIMIT))
         by_rows = ports.exponent_shape(node.shape)
         shares = node not in self.program.states and _only_maps_read(
-            self.program, node, node.size // math.prod(by_rows)
+            self.model, node, node.size // math.prod(by_rows)
         )
         e = placeholder(node.name + ports.EXPONENT, Type(I32, by_rows if shares else node.shape), ports.EXPONENT_RANGE)
         self.inputs += [m, e]
@@ -284,6 +291,7 @@ class _Lowering:
 def lower(program: Program, snaps: Mapping[Node, SnappedMap], activations: str, count_each: bool = False) -> Lowered:
     """The program must have no opaque op, no missing weights and none of the `obstacles`.
 
-    `snaps` holds each map's weights. With `count_each`, the values that gap n clamps are counted in an output.
+    `snaps` holds each map's weights. With `count_each`, the values that gap n clamps are counted in an output,
+    and outputs whose names start with a dot are probes, which change nothing about how the rest is served.
     """
-    return _Lowering(_prepare(program), snaps, activations).run(count_each)
+    return _Lowering(_prepare(program), snaps, activations, count_each).run()
