@@ -100,7 +100,7 @@ def _gap_lines(gap: Mapping[str, Any]) -> Iterator[str]:
     yield f"{error} on {counted(gap['rows'], 'row')}"
     for name, figures in gap.get("outputs", {}).items():
         if is_understated(figures):
-            yield f"{figures['balanced_rms']:.4f} in {name}, with masks set aside and columns weighed alike"
+            yield f"{figures['balanced_rms']:.4f} in {name}, once its largest values hide nothing"
     yield from comparator_lines(gap)
 
 

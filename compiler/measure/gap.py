@@ -161,9 +161,7 @@ def _outputs_over_bar(outputs: Mapping[str, Mapping[str, float]], bar: Mapping[s
         if (balanced := figures.get("balanced_rms", 0)) > limit:
             whole = figures["relative_rms"]
             message = f"the relative RMS error of output {name} is {balanced:.3g}, over the bar of {limit:g}"
-            note = (
-                f"masks are set aside and columns weigh alike: its largest values would make the error seem {whole:.3g}"
-            )
+            note = f"that is among its smaller values: its largest ones would make the error seem {whole:.3g}"
             yield Finding("export-gap", message, note="" if whole > limit else note)
 
 
