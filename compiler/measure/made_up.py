@@ -211,10 +211,11 @@ def check(pipeline: Pipeline, snaps: Mapping[Node, SnappedMap], activations: str
     except comparators.UnavailableError as reason:
         comparator = comparators.named(reason)
     worst = max(error for part in errors.values() for error in part.values())
+    with_snapping = max(gap.output_error(imported[name], served[name], kind) for name, kind in checker.kinds.items())
     record = {
         "rows": rows.steps * rows.streams,
         "error": round(worst, 4),
-        "error_with_snapping": round(max(checker.errors(imported, served).values()), 4),
+        "error_with_snapping": round(with_snapping, 4),
         **comparator,
     }
     return Check(record, list(checker.findings(rows, expected, errors)))
