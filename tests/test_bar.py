@@ -170,6 +170,17 @@ def test_with_no_data_wrong_machine_code_is_refused(tmp_path, compiled, plant, r
     assert compiled(model, waive="export-gap:a test").manifest["status"] == "waived"
 
 
+def test_a_noisy_small_column_does_not_excuse_the_others(tmp_path, compiled, plant):
+    g = Graph()
+    x = g.input("x", 4)
+    rounding_only = g.Sub(g.Exp(g.Log(g.Abs(x))), g.Abs(x))
+    model = g.save(tmp_path / "m.onnx", g.Concat(x, rounding_only, axis=1))
+    assert compiled(model).ok
+    plant(lambda y: 1.2 * y)
+    with pytest.raises(icosa.RuleError, match="on made-up inputs"):
+        compiled(model)
+
+
 @pytest.mark.parametrize("shift", [0.0, 50.0])
 def test_made_up_inputs_are_found_inside_the_models_domain(tmp_path, compiled, shift):
     g = Graph()

@@ -26,6 +26,7 @@ from icosa.pipeline import Pipeline
 from icosa.rules.findings import Finding
 from icosa.session import SaturationWarning, Session
 
+type _Errors = dict[tuple[str, str], float]  # by output and measure
 TOLERANCE = 0.03  # the error that needs no explaining
 _FEWEST_STREAMS, _MOST_STREAMS, _VALUES = 4, 32, 1 << 21
 _STEPS, _LARGE_STEPS = 4, 2  # of a stateful model
@@ -138,15 +139,20 @@ def _usable_streams(session: Session, rows: Rows, expected: Arrays) -> tuple[Arr
     return streams, served
 
 
-def _error(before: Array, after: Array, kind: Kind) -> float:
-    """The error without the worst quarter of the streams, where a choice may have fallen the other way."""
+def _errors(before: Array, after: Array, kind: Kind) -> dict[str, float]:
+    """An output's errors without the worst quarter of the streams, where a choice may have fallen the other way.
+
+    The plain error has an allowance of its own, since small columns can make that of the balanced error wide.
+    """
     streams = range(before.shape[1])
     if kind == Kind.CHOICE:
         errors = [gap.output_error(before[:, i], after[:, i], kind) for i in streams]
     else:
         errors = [distance.balanced_error(before[:, i], after[:, i], by_column=False) for i in streams]
     kept = np.argsort(errors, kind="stable")[: len(streams) - math.ceil(len(streams) / 4)]
-    return gap.output_error(before[:, kept], after[:, kept], kind)
+    before, after = before[:, kept], after[:, kept]
+    plain = {} if kind == Kind.CHOICE else {"plain": distance.relative_error(before, after)}
+    return {"balanced": gap.output_error(before, after, kind), **plain}
 
 
 @dataclass
@@ -163,24 +169,28 @@ class _Checker:
         self.snapped = _FloatModel(self.program, snaps)
         self.noisy = _FloatModel(self.program, snaps, _MAP_NOISE[activations])
 
-    def errors(self, before: Arrays, after: Arrays) -> dict[str, float]:
-        return {name: _error(before[name], after[name], kind) for name, kind in self.kinds.items()}
+    def errors(self, before: Arrays, after: Arrays) -> _Errors:
+        return {
+            (name, measure): error
+            for name, kind in self.kinds.items()
+            for measure, error in _errors(before[name], after[name], kind).items()
+        }
 
-    def findings(self, rows: Rows, expected: Arrays, errors: Mapping[str, Mapping[str, float]]) -> Iterator[Finding]:
-        """`errors` holds each output's error for each thing that was compared with the float model."""
+    def findings(self, rows: Rows, expected: Arrays, errors: Mapping[str, _Errors]) -> Iterator[Finding]:
+        """`errors` has an entry for each thing that was compared with the float model."""
         if all(error <= TOLERANCE for part in errors.values() for error in part.values()):
             return
         noisy = [self.errors(expected, self.noisy.run(rows)) for _ in range(_NOISY_RUNS)]
-        for name in self.program.results:
-            allowed = TOLERANCE + 2 * max(run[name] for run in noisy)
-            for what, part in errors.items():
-                if part[name] > allowed:
-                    yield Finding(
-                        "export-gap",
-                        f"on made-up inputs, output {name} of {what} has an error of {part[name]:.3g}, "
-                        f"and rounding explains at most {allowed:.3g}",
-                        note="snapped weights are not the cause. If real inputs are unlike these, give them with --data",
-                    )
+        allowed = {key: TOLERANCE + 2 * max(run[key] for run in noisy) for key in noisy[0]}
+        for what, part in errors.items():
+            over = {key[0]: key for key in part if part[key] > allowed[key]}  # one for each output
+            for name, key in over.items():
+                yield Finding(
+                    "export-gap",
+                    f"on made-up inputs, output {name} of {what} has an error of {part[key]:.3g}, "
+                    f"and rounding explains at most {allowed[key]:.3g}",
+                    note="snapped weights are not the cause. If real inputs are unlike these, give them with --data",
+                )
 
 
 def check(pipeline: Pipeline, snaps: Mapping[Node, SnappedMap], activations: str, session: Session) -> Check:
