@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import corpus
@@ -84,11 +83,12 @@ def test_a_wheel_does_the_main_job_outside_the_checkout(tmp_path):
     (wheel,) = (tmp_path / "dist").glob("*.whl")
     # With -S the editable install is not seen, so icosa can only come from the wheel.
     subprocess.run([sys.executable, "-m", "zipfile", "-e", wheel, tmp_path / "site"], check=True)
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), sysconfig.get_path("purelib")])}
+    libraries = [folder for folder in sys.path if folder.endswith("site-packages")]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), *libraries])}
 
     def run(*arguments):
         command = [sys.executable, "-S", "-m", "icosa", *arguments]
         return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True).stdout
 
-    assert "candidate" in run("compile", EXAMPLE / "checkpoint", "-o", "m.icosa", "--sheet", EXAMPLE / "sheet.toml")
+    assert "unmeasured" in run("compile", EXAMPLE / "checkpoint", "-o", "m.icosa", "--sheet", EXAMPLE / "sheet.toml")
     assert "(self" in run("run", "m.icosa", "--prompt", "    def __init__(", "--tokens", "9")
