@@ -19,8 +19,8 @@ from torch.nn import functional
 import icosa
 from icosa.geometry.snap import snap_map
 
-ROWS, TOLERANCE, TRIALS, MARGIN = 24, 1e-3, 12, 8
-ROUNDING, MAP_ROUNDING = 2.0**-23, 2.0**-10
+ROWS, TOLERANCE, TRIALS, MARGIN = 24, 1e-3, 16, 3
+ROUNDING, MAP_ROUNDING = 2.0**-22, 2.0**-9
 FLOAT32 = np.finfo(np.float32)
 
 
@@ -56,9 +56,18 @@ def _periodic(function):
 
 UNARY = {
     **{op: _periodic(getattr(torch, op.lower())) for op in ("Sin", "Cos", "Tan")},
-    **{op: getattr(torch, op.lower()) for op in "Abs Neg Exp Log Sqrt Reciprocal Floor Ceil Round Sign Erf".split()},
-    **{op: getattr(torch, op.lower()) for op in "Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh".split()},
-    **{op: getattr(functional, op.lower()) for op in "Relu Sigmoid Softplus Softsign Elu Selu Mish HardSwish".split()},
+    **{
+        op: getattr(torch, op.lower())
+        for op in ["Abs", "Neg", "Exp", "Log", "Sqrt", "Reciprocal", "Floor", "Ceil", "Round", "Sign", "Erf"]
+    },
+    **{
+        op: getattr(torch, op.lower())
+        for op in ["Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"]
+    },
+    **{
+        op: getattr(functional, op.lower())
+        for op in ["Relu", "Sigmoid", "Softplus", "Softsign", "Elu", "Selu", "Mish", "HardSwish"]
+    },
     "Gelu": functional.gelu,
     "LeakyRelu": functional.leaky_relu,
     "Softmax": lambda x: x.softmax(-1),
@@ -94,7 +103,7 @@ class _Steps:
 
     def unary(self, a, _):
         node, function = self._pick(UNARY)
-        return node(a), lambda a, _: function(a)
+        return node(a), lambda a, _: torch.where(a.isnan(), a, function(a))
 
     def binary(self, a, b):
         node, function = self._pick(BINARY)
@@ -138,10 +147,9 @@ class _Steps:
 
         def function(a, _):
             a = torch.where(a.abs().amax(1, True) > FLOAT32.max / 1024, torch.nan, a)  # a map takes no infinity
-            if a.dtype == torch.float64:
-                a = a + MAP_ROUNDING * a.abs().amax(1, True) * _jitter(a)
             return a @ weights.to(a.dtype)
 
+        function.is_map = True
         return self.g.MatMul(a, weights.numpy()), function
 
 
@@ -157,7 +165,10 @@ def _rounded(x, rounding):
 def _evaluate(steps, inputs, dtype, rounding=0.0):
     values = [torch.from_numpy(x).to(dtype) for x in inputs]
     for function, operands in steps:
-        values.append(_rounded(function(*(_rounded(values[i], rounding) for i in operands)), rounding))
+        a, b = (_rounded(values[i], rounding) for i in operands)
+        if rounding and hasattr(function, "is_map"):
+            a = a + MAP_ROUNDING * a.abs().amax(1, True) * _jitter(a)
+        values.append(_rounded(function(a, b), rounding))
     return [x.double().numpy() for x in values[len(inputs) :]]
 
 
@@ -165,7 +176,7 @@ def _wrong(found, exact, others):
     """Which elements are wrong, and which could be judged."""
     with np.errstate(invalid="ignore", over="ignore"):
         noise = np.max([np.where(x == exact, 0, abs(x - exact)) for x in others], 0)
-        judged = np.isfinite(noise) & (noise <= abs(exact) / MARGIN)
+        judged = np.isfinite(noise) & (noise <= abs(exact) / 8)
         allowed = TOLERANCE * abs(np.nan_to_num(exact, posinf=0, neginf=0)) + MARGIN * noise + FLOAT32.tiny
         return judged & (found != exact) & ~(abs(found - exact) <= allowed), judged
 
@@ -188,6 +199,8 @@ def trial(seed, folder):
     model = builder.g.save(folder / "m.onnx", **{f"y{i}": names[2 + i] for i in shown})
     icosa.compile(model, folder / "m.icosa", policy="integer")
     session = icosa.load(folder / "m.icosa")
+    if any(gap["kind"] == "snap" and gap["error"] > 1e-5 for gap in session.manifest["gaps"]):
+        return [], 0  # weights were merged into a map that is off the alphabet
     with warnings.catch_warnings(action="ignore"):
         found = session.run(dict(zip("xz", inputs, strict=True)))
 

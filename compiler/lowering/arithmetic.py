@@ -9,13 +9,25 @@ from icosa.ir import build
 from icosa.ir.graph import Node, constant, make
 from icosa.ir.types import LIMIT, Array
 from icosa.lowering.precision import FULL, Precision
-from icosa.lowering.scaled import ROUGH_SLACK, SMALLEST, UNKNOWN, WIDTH, Scaled, offset, rounded_shift, shifted_down
+from icosa.lowering.scaled import (
+    ROUGH_SLACK,
+    SMALLEST,
+    UNKNOWN,
+    WIDTH,
+    Scaled,
+    concat,
+    offset,
+    rounded_shift,
+    shifted_down,
+    shifted_to_nearest,
+)
 
 _FINE_SLACK = 2
 _PRODUCT_SLACK = 14  # of a rough product
 _SCALAR_BITS = 18  # at least, for a factor that is one constant: its error would move every element the same way
 _BIAS_SPREAD, _GAIN_SPREAD = 2.0**14, 2.0**10  # the most, from smallest to largest, for constants to share an exponent
 _SHORT_SUM = 128  # noisy terms that one word can sum
+_LONG_SUM = 4096  # terms that may share an exponent: what that costs them together is below 2^-17 of the largest
 
 
 def _ready(x: Scaled, precision: Precision) -> Scaled:
@@ -26,8 +38,13 @@ def _is_even(values: Array, spread: float) -> bool:
     return bool(np.abs(values).max() <= spread * np.abs(values).min())
 
 
+def _dropped_bits(x: Scaled, e: Node) -> Node:
+    """What aligning `x` to the exponent `e` loses."""
+    return x.m & ((constant(1) << build.clamp(e - x.e, 0, WIDTH)) - 1)
+
+
 def add(a: Scaled, b: Scaled, precision: Precision = FULL) -> Scaled:
-    """Rounds to the nearest."""
+    """Rounds to the nearest. Ties go up, but to even in a recurrence, where that bias would add up."""
     if a.is_zero or b.is_zero:
         return b if a.is_zero else a
     if a.values is not None:
@@ -38,7 +55,11 @@ def add(a: Scaled, b: Scaled, precision: Precision = FULL) -> Scaled:
     else:
         a, b = _ready(a, precision), _ready(b, precision)
     e = build.maximum(a.e, b.e)
-    m = (shifted_down(a.m, e - a.e) + shifted_down(b.m, e - b.e) + 1) >> 1
+    twice = shifted_down(a.m, e - a.e) + shifted_down(b.m, e - b.e)
+    carry = constant(1)
+    if precision.recurrent and not precision.noisy:
+        carry = build.select(_dropped_bits(a, e) + _dropped_bits(b, e), 1, (twice >> 1) & 1)
+    m = (twice + carry) >> 1
     rough = a.rough or b.rough
     # A small sum of rough operands has no more to give than they had, so its slack does not grow with cancellation.
     can_cancel = not rough and (a.is_signed or b.is_signed)
@@ -99,16 +120,30 @@ def multiply(a: Scaled, b: Scaled, precision: Precision = FULL) -> Scaled:
     return Scaled(m, offset(a.e + b.normal.e, WIDTH), a.slack + 1, a.rough)
 
 
+def _long_total(x: Scaled, axes: Sequence[int], precision: Precision) -> Scaled:
+    """Sums pieces first, each at its own exponent, so that many tiny terms are not lost beside one large one."""
+    kept = [axis for axis in range(len(x.m.shape)) if axis not in axes]
+    shape = [size if axis in kept else 1 for axis, size in enumerate(x.m.shape)]
+    rows = x.moved(lambda part: build.reshape(build.transpose(part, *kept, *sorted(axes)), math.prod(shape), -1))
+    count = rows.m.shape[1]
+    piece = next((size for size in range(_LONG_SUM, _LONG_SUM // 16, -1) if count % size == 0), _LONG_SUM)
+    if padding := -count % piece:
+        rows = concat([rows, Scaled.constant(np.zeros((rows.m.shape[0], padding)))], 1)
+    pieces = total(rows.moved(lambda part: build.reshape(part, part.shape[0], -1, piece)), [2], precision)
+    return total(pieces, [1]).moved(lambda part: build.reshape(part, *shape))
+
+
 def total(x: Scaled, axes: Sequence[int], precision: Precision = FULL) -> Scaled:
-    """A word cannot hold a long sum, so the terms' high and low bits are summed apart."""
+    """A word cannot hold a sum of many terms, so their high and low bits are summed apart."""
     count = math.prod(x.m.shape[axis] for axis in axes)
     bits = (count - 1).bit_length()
+    if count > _LONG_SUM:
+        return _long_total(x, axes, precision)
     if precision.noisy and count <= _SHORT_SUM:
         x = x.ready(13 - bits, precision.may_share).aligned(axes)
         summed = build.reduce_sum(rounded_shift(x.m, bits + 1), axes)
         return Scaled(summed, offset(x.e, bits + 1), UNKNOWN)
-    x = x.ready(_FINE_SLACK, precision.may_share).aligned(axes)
-    dropped = max(2 * bits + 1 - WIDTH, 0)  # of the low bits, whose sum must fit a word too
+    x = x.ready(_FINE_SLACK, precision.may_share).aligned(axes, shifted_to_nearest)
     high = build.clamp(build.reduce_sum(x.m >> bits, axes), -LIMIT, LIMIT)
-    low = build.reduce_sum(rounded_shift(x.m & (1 << bits) - 1, dropped), axes)
-    return add(Scaled(high, offset(x.e, bits), UNKNOWN), Scaled(low, offset(x.e, dropped), UNKNOWN))
+    low = build.reduce_sum(x.m & ((1 << bits) - 1), axes)
+    return add(Scaled(high, offset(x.e, bits), UNKNOWN), Scaled(low, x.e, UNKNOWN))

@@ -96,12 +96,11 @@ def sqrt(x: Scaled) -> Scaled:
 
 def _exp2(x: Scaled) -> Scaled:
     x, fraction_bits = x.normal, WIDTH - _WHOLE_BITS
-    fixed = shifted_down(x.m, -fraction_bits - x.e)  # a larger x stays beyond 128
+    fixed = shifted_down(x.m, -fraction_bits - x.e)
     below_one = shifted_down(x.m, -WIDTH - x.e) & LIMIT
     position = build.select(at_least(x, 0), (fixed & (1 << fraction_bits) - 1) << _WHOLE_BITS, below_one)
     whole = fixed >> fraction_bits
-    overflows = whole > _OVERFLOW - 1
-    in_range = build.select(at_least(x, _WHOLE_BITS), 0, build.select(overflows, 0, whole > _UNDERFLOW - 1))
+    in_range = build.select(at_least(x, _WHOLE_BITS), 0, whole > _UNDERFLOW - 1)
     return select(in_range, _smooth("exp2", position, whole), select(x.m > 0, _number(np.inf), _number(0.0)))
 
 

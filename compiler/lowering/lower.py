@@ -37,7 +37,7 @@ def _prepare(program: Program) -> Program:
     sources = chain_sources(program)
 
     def rule(node: Node, operands: list[Node], _: Mapping[Node, Node]) -> Node | None:
-        if node.op == "div" and node not in sources:
+        if node.op == "div" and node not in sources and operands[1].data is None:
             return operands[0] * (1 / operands[1])
         if node.op == "matmul":
             a, b = operands[0], build.transpose(operands[1], 0, 2, 1)
@@ -190,9 +190,7 @@ class _Lowering:
             return self.inputs[-1]
         m = placeholder(node.name, Type(I32, node.shape), (-LIMIT, LIMIT))
         by_rows = ports.exponent_shape(node.shape)
-        shares = node not in self.program.states and _only_maps_read(
-            self.model, node, node.size // math.prod(by_rows)
-        )
+        shares = node not in self.program.states and _only_maps_read(self.model, node, node.size // math.prod(by_rows))
         e = placeholder(node.name + ports.EXPONENT, Type(I32, by_rows if shares else node.shape), ports.EXPONENT_RANGE)
         self.inputs += [m, e]
         return Scaled(m, e, scaled.UNKNOWN, rough=shares)

@@ -24,6 +24,7 @@ class Precision:
     bits: int = _FULL_BITS  # of a multiplier
     noisy: bool = False
     may_share: bool = False  # whether its elements may share exponents
+    recurrent: bool = False  # whether its errors come back through state, and so can add up
 
 
 FULL = Precision()
@@ -163,9 +164,10 @@ class Precisions:
         self._delicate |= scoring_nodes(program)
 
     def __getitem__(self, node: Node) -> Precision:
+        recurrent = node in self._feedback
         if node not in self._noisy:
-            return FULL
+            return Precision(recurrent=recurrent)
         may_share = node in self._absorbed
         if node in self._delicate:
             return Precision(may_share=may_share)
-        return Precision(_FEEDBACK_BITS if node in self._feedback else _NOISY_BITS, True, may_share)
+        return Precision(_FEEDBACK_BITS if recurrent else _NOISY_BITS, True, may_share, recurrent)

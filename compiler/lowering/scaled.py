@@ -37,6 +37,11 @@ def shifted_down(x: Node, bits: Node) -> Node:
     return x >> build.clamp(bits, 0, 31)
 
 
+def shifted_to_nearest(x: Node, bits: Node) -> Node:
+    """`x / 2^bits`, with halves rounded up, for any `bits` that is not negative."""
+    return build.select(bits, rounded_shift(shifted_down(x, bits - 1), 1), x)
+
+
 @dataclass(eq=False)
 class Scaled:
     """The values `m * 2^e`, where `e` broadcasts against `m`. `slack` counts the unused high bits of `m`.
@@ -100,14 +105,14 @@ class Scaled:
         e = self.e if self.e.size == 1 else move(build.broadcast(self.e, self.m.shape))
         return Scaled(m, e, self.slack, self.rough)
 
-    def aligned(self, axes: Sequence[int]) -> Scaled:
+    def aligned(self, axes: Sequence[int], shift: Callable[[Node, Node], Node] = shifted_down) -> Scaled:
         """The same values with one exponent along `axes`, which costs the smaller ones their low bits."""
         if not self.varies_along(axes):
             return self
         x = self.normal if self.slack > ROUGH_SLACK else self
         e = build.reshape(x.e, *(1,) * (len(x.m.shape) - len(x.e.shape)), *x.e.shape)
         top = build.reduce_max(e, axes)
-        return Scaled(shifted_down(x.m, top - e), top, x.slack + 1, rough=True)
+        return Scaled(shift(x.m, top - e), top, x.slack + 1, rough=True)
 
     def normalised(self, axes: Sequence[int], zero_is_smallest: bool = False) -> Scaled:
         """The same values with one exponent along `axes`, and the largest at full width."""
