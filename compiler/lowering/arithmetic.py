@@ -26,7 +26,7 @@ _FINE_SLACK = 2
 _PRODUCT_SLACK = 14  # of a rough product
 _SCALAR_BITS = 18  # at least, for a factor that is one constant: its error would move every element the same way
 _BIAS_SPREAD, _GAIN_SPREAD = 2.0**14, 2.0**10  # the most, from smallest to largest, for constants to share an exponent
-_SHORT_SUM = 128  # noisy terms that one word can sum
+_SHORT_SUM, _SHORT_NOISY_SUM = 64, 128  # terms that one word can sum: at 64, each keeps over 20 bits
 _LONG_SUM = 4096  # terms that may share an exponent: what that costs them together is below 2^-17 of the largest
 
 
@@ -139,11 +139,12 @@ def total(x: Scaled, axes: Sequence[int], precision: Precision = FULL) -> Scaled
     bits = (count - 1).bit_length()
     if count > _LONG_SUM:
         return _long_total(x, axes, precision)
-    if precision.noisy and count <= _SHORT_SUM:
-        x = x.ready(13 - bits, precision.may_share).aligned(axes)
-        summed = build.reduce_sum(rounded_shift(x.m, bits + 1), axes)
-        return Scaled(summed, offset(x.e, bits + 1), UNKNOWN)
-    x = x.ready(_FINE_SLACK, precision.may_share).aligned(axes, shifted_to_nearest)
+    is_short = count <= (_SHORT_NOISY_SUM if precision.noisy else _SHORT_SUM)
+    x = x.ready(13 - bits if is_short and precision.noisy else _FINE_SLACK, precision.may_share)
+    if is_short:
+        x = x.aligned(axes)
+        return Scaled(build.reduce_sum(rounded_shift(x.m, bits + 1), axes), offset(x.e, bits + 1), UNKNOWN)
+    x = x.aligned(axes, shifted_to_nearest)
     high = build.clamp(build.reduce_sum(x.m >> bits, axes), -LIMIT, LIMIT)
     low = build.reduce_sum(x.m & ((1 << bits) - 1), axes)
     return add(Scaled(high, offset(x.e, bits), UNKNOWN), Scaled(low, x.e, UNKNOWN))

@@ -102,6 +102,8 @@ class Scaled:
         becomes_one_row = m.size == self.m.size and math.prod(ports.exponent_shape(m.shape)) == 1
         if merge_rows and self.rough and by_rows and becomes_one_row and self.slack <= ROUGH_SLACK:
             return self.aligned(range(len(self.m.shape))).moved(move)
+        if m.size > 2 * self.m.size and self.slack and not self.rough:  # once, rather than for each copy
+            return self.normal.moved(move)
         e = self.e if self.e.size == 1 else move(build.broadcast(self.e, self.m.shape))
         return Scaled(m, e, self.slack, self.rough)
 
@@ -140,7 +142,10 @@ class Scaled:
         return replace(self, e=offset(self.e, times), values=None)
 
     def __neg__(self) -> Scaled:
-        return replace(self, m=-self.m, values=None if self.values is None else -self.values)
+        negated = replace(self, m=-self.m, values=None if self.values is None else -self.values)
+        if self.normal is not self:  # it is dropped with all other unused nodes, unless something reads it
+            negated.normal = -self.normal
+        return negated
 
     def __abs__(self) -> Scaled:
         return replace(self, m=abs(self.m), values=None)
