@@ -5,9 +5,10 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
+from icosa.backends.audit import audit_ptx, audit_sass
 from icosa.ir.errors import IcosaError
 
 
@@ -39,8 +40,14 @@ def release() -> int:
 
 
 def assemble(ptx: bytes, architecture: str) -> bytes:
-    return _run("ptxas", ptx, "--gpu-name", architecture, "--output-file", "out")
+    """If ptxas's optimiser puts a multiply into code that had none, the code is assembled again without it."""
+    arguments = "--gpu-name", architecture, "--output-file", "out"
+    cubin = _run("ptxas", ptx, *arguments)
+    if audit_sass(disassemble(cubin)).violations and not audit_ptx(ptx.decode()).violations:
+        return _run("ptxas", ptx, "--opt-level", "0", *arguments)
+    return cubin
 
 
+@lru_cache(maxsize=1)  # the audit asks for the cubin that `assemble` has just read
 def disassemble(cubin: bytes) -> str:
     return _run("nvdisasm", cubin, "--print-code").decode()

@@ -2,7 +2,7 @@
 
 import pytest
 from llvmlite import ir
-from support import library_call
+from support import Graph, library_call, served
 
 import icosa
 from icosa.backends import audit, targets
@@ -58,6 +58,17 @@ def test_code_that_fails_is_never_run(small_lm, monkeypatch, tmp_path):
     with pytest.raises(icosa.RuleError, match="multiplier-at-serving"):
         icosa.load(small_lm / "model.icosa")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_120"])
+def test_ptxas_makes_no_multiply_of_a_shift_and_an_add(tmp_path, monkeypatch, target):
+    g = Graph()
+    path = served(tmp_path / "m.icosa", g.save(tmp_path / "m.onnx", g.Log(g.input("x", 70))))
+    optimised = icosa.audit(path, target)
+    monkeypatch.setitem(primitives.ELEMENTWISE, "shl", Value.__lshift__)
+    unoptimised = icosa.audit(path, target)
+    assert optimised.findings == unoptimised.findings == []
+    assert 2 * optimised.audits[1].instructions < unoptimised.audits[1].instructions
 
 
 def test_an_unknown_opcode_fails():

@@ -155,10 +155,16 @@ class Value:
         isa = self.code.isa
         return self if self.lanes > 1 or self.bits > isa.address_bits or isa.is_ptx else self._through_asm()
 
-    def _through_asm(self) -> Value:
-        signature = ir.FunctionType(self.raw.type, [self.raw.type])
-        asm = ir.InlineAsm(signature, "", "=r,0")
-        return Value(self.code, self.code.builder.call(asm, [self.raw], attrs=("readnone", "nounwind")))
+    def hidden_shift(self, count: Value) -> Value:
+        """`self << count`. ptxas would merge a plain shift and the add of a constant into a multiply-add."""
+        if not self.code.isa.is_ptx:
+            return self << count
+        return self._through_asm("shf.l.clamp.b32 $0, 0, $1, $2;", "=r,r,r", count)
+
+    def _through_asm(self, text: str = "", constraints: str = "=r,0", *others: Value) -> Value:
+        operands = [x.raw for x in (self, *others)]
+        asm = ir.InlineAsm(ir.FunctionType(self.raw.type, [x.type for x in operands]), text, constraints)
+        return Value(self.code, self.code.builder.call(asm, operands, attrs=("readnone", "nounwind")))
 
     def resized(self, bits: int, signed: bool = True) -> Value:
         if bits == self.bits:

@@ -29,7 +29,7 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "min": Value.minimum,
     "max": Value.maximum,
     "and": Value.__and__,
-    "shl": Value.__lshift__,
+    "shl": Value.hidden_shift,
     "shr": Value.__rshift__,
     "less": lambda a, b: (a < b).resized(32),
     "equal": lambda a, b: a.equals(b).resized(32),
