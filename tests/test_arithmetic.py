@@ -80,6 +80,12 @@ def test_a_mask_after_a_map(serve, rng):
     np.testing.assert_allclose(found, softmax(x @ weights + mask), 0.02)
 
 
+def test_an_infinity_that_a_map_would_read_is_refused(serve, rng):
+    x = np.where(np.arange(16) == 3, -np.inf, rng.normal(size=(2, 16)))
+    with pytest.raises(icosa.IcosaError, match="an infinity that a map would read"):
+        serve(lambda g, x: g.MatMul(x, rng.normal(size=(16, 16))), x=x)
+
+
 def test_every_float_passes_through_unchanged_on_every_backend(serve, tmp_path, rng, gpu):
     x = rng.integers(0, 2**32, (64, 40), np.uint32).view(f32)
     x[np.isnan(x)], x[0, :4] = 0, [np.inf, -np.inf, LOWEST, 1e-45]
