@@ -1,6 +1,9 @@
 """Mirrors ATen calls as shapeless IR, so that the rules on functions judge training as they judge a graph."""
 
+import math
 from collections.abc import Callable, Sequence
+from functools import reduce
+from itertools import permutations
 from typing import Any
 
 import torch
@@ -9,8 +12,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from icosa.ir import build
 from icosa.ir.graph import INPUT, Node, Program, ancestors, constant, make, placeholder
 from icosa.ir.types import F32, Type
+from icosa.rules.softmax import TRAINING
 
 _TYPE = Type(F32, (2,))
+# Where each op's two factors start. It is a total of one of them, if the other has no negative element.
+_FACTORS = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "convolution": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
 
 
 def _softmax(x: Node, *_: Any) -> Node:
@@ -22,20 +28,41 @@ def _sum(x: Node, *_: Any) -> Node:
     return build.broadcast(build.reduce_sum(build.broadcast(x, _TYPE.shape), [0]), _TYPE.shape)
 
 
+def _norm(x: Node, order: Node | None = None, *_: Any) -> Node:
+    power = 2.0 if order is None else float(order.array)
+    if not power or math.isinf(power):  # a count, or an extreme
+        return placeholder("", _TYPE)
+    return make("pow", _sum(make("pow", abs(x), power)), 1 / power)
+
+
+def _elu(x: Node, alpha: Node | float = 1, scale: Node | float = 1, rate: Node | float = 1) -> Node:
+    return (build.maximum(x, 0) + (make("exp", build.minimum(x, 0) * rate) - 1) * alpha) * scale
+
+
 def _clamp(x: Node, low: Node | None = None, high: Node | None = None) -> Node:
     x = build.maximum(x, low) if low else x
     return build.minimum(x, high) if high else x
+
+
+def _totalled(name: str, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    factors = tensors[_FACTORS[name] :][:2] if name in _FACTORS else ()
+    return [x for x, other in permutations(factors, 2) if not other.is_complex() and (other >= 0).all()]
 
 
 _MEANINGS: dict[str, Callable[..., Node]] = {
     **{op: lambda x, op=op: make(op, x) for op in ("neg", "abs", "sqrt", "exp", "log", "sin", "cos", "atan", "asinh")},
     **{op: lambda x, *_, op=op: make(op, x) for op in ("tanh", "sigmoid", "erf", "softplus")},
     **{op: lambda a, b, op=op: make(op, a, b) for op in ("mul", "div", "pow")},
-    **dict.fromkeys(("sum", "mean", "nansum", "cumsum"), _sum),
+    **dict.fromkeys(("sum", "mean", "nansum", "cumsum", "avg_pool2d", "avg_pool3d", "adaptive_avg_pool2d"), _sum),
+    **dict.fromkeys(("scatter_add", "index_add"), lambda start, _, __, terms, *___: start + _sum(terms)),
     **dict.fromkeys(("softmax", "safe_softmax"), _softmax),
     **dict.fromkeys(
         ("log_softmax", "logsumexp", "logcumsumexp", "logaddexp"), lambda x, *_: make("log", _sum(make("exp", x)))
     ),
+    **dict.fromkeys(("norm", "linalg_vector_norm"), _norm),
+    "sinh": lambda x: (make("exp", x) - make("exp", -x)) * 0.5,
+    "cosh": lambda x: (make("exp", x) + make("exp", -x)) * 0.5,
+    "elu": _elu,
     "gelu": lambda x: x * make("erf", x),
     "add": lambda a, b, alpha=1: a + b * alpha,
     "sub": lambda a, b, alpha=1: a - b * alpha,
@@ -46,6 +73,7 @@ _MEANINGS: dict[str, Callable[..., Node]] = {
     "expm1": lambda x: make("exp", x) - 1,
     "log1p": lambda x: make("log", x + 1),
     "log2": lambda x: make("log", x) * 1.442695,
+    "log10": lambda x: make("log", x) * 0.4342945,
     "relu": lambda x: build.maximum(x, 0),
     "minimum": build.minimum,
     "maximum": build.maximum,
@@ -81,6 +109,8 @@ class Shadow:
         if name in _MEANINGS and "rounding_mode" not in options:
             node = _MEANINGS[name](*map(self.node, given))
             node = node if node.data is None else placeholder("", _TYPE)
+        elif terms := _totalled(name, tensors):
+            node = _sum(reduce(Node.__mul__, filter(None, map(self.node, terms))))
         elif moves and len(tensors) == 1 and result.numel() >= tensors[0].numel():
             node = self.node(tensors[0]) or placeholder("", _TYPE)
         else:
@@ -92,7 +122,7 @@ class Shadow:
     def take_program(self) -> Program:
         """All that was recorded since the last call. It is then forgotten, so that a long run takes no more memory."""
         inputs = tuple(node for node in ancestors(self.results) if node.op == INPUT)
-        program = Program("training", inputs, {str(number): node for number, node in enumerate(self.results)})
+        program = Program(TRAINING, inputs, {str(number): node for number, node in enumerate(self.results)})
         self.nodes.clear()
         self.results = []
         return program
