@@ -40,8 +40,8 @@ def is_power(curve: Array) -> bool:
 
 
 def is_proportional(curve: Array) -> bool:
-    """Whether some stretch is `a * x + b`."""
-    return _holds(_powers_of_rises(curve), 1, _ROUNDING)
+    """Whether some stretch is `a * x`."""
+    return _holds(_powers(curve), 1, _ROUNDING)
 
 
 def is_reciprocal(curve: Array) -> bool:

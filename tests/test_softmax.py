@@ -50,7 +50,7 @@ def halves(x):
 
 
 def signed_map(x):
-    return x[:, :16] @ torch.tensor([[math.sin(3 * i + j) for j in range(4)] for i in range(16)])
+    return x[:, :8] @ torch.tensor([[math.sin(3 * i + j) for j in range(4)] for i in range(8)])
 
 
 def root_gate(x):

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import core_aten_decompositions
+from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -85,6 +86,7 @@ class TrainingAudit(TorchDispatchMode):
         self._multiply_adds = {False: 0, True: 0}  # forward and backward
         self._costliest = 0, Location()  # of the backward products
         self._ops, self._was_backward = 0, False
+        self._in_derivative = False  # whether the current op is part of a derivative that autograd supplies
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         options, backward = kwargs or {}, torch._C._current_graph_task_id() != -1
@@ -104,8 +106,9 @@ class TrainingAudit(TorchDispatchMode):
             if Path(frame.f_code.co_filename).parent != Path(__file__).parent:
                 frames.append((frame.f_code.co_filename, frame.f_lineno))
             frame = frame.f_back
-        if (number := users_frame([path for path, _ in reversed(frames)])) is None:
-            node = torch._C._current_autograd_node()
+        number, node = users_frame([path for path, _ in reversed(frames)]), torch._C._current_autograd_node()
+        self._in_derivative = backward and number is None and not isinstance(node, BackwardCFunction)
+        if number is None:
             sequence = node._sequence_nr() if node else -2  # an op in place is recorded under the next number
             return self._forward_places.get(sequence) or self._forward_places.get(sequence + 1, Location())
         path, line = frames[-1 - number]
@@ -146,8 +149,9 @@ class TrainingAudit(TorchDispatchMode):
             and torch.Tag.nondeterministic_seeded not in func.tags
         ):
             return [] if self._look_inside(func, arguments, options, results) else unverified
-        for value in results if moves else results[:1]:
-            self._shadow.record(name, arguments, options, value, moves)
+        if not self._in_derivative:  # it is as lawful as its function, though that of a norm divides by a sum
+            for value in results if moves else results[:1]:
+                self._shadow.record(name, arguments, options, value, moves)
         if moves and not backward:
             self._reads.move(func, arguments, options, results)
         elif not (known or {torch.Tag.core, torch.Tag.pointwise} & set(func.tags) or many):

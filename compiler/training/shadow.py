@@ -28,6 +28,10 @@ def _sum(x: Node, *_: Any) -> Node:
     return build.broadcast(build.reduce_sum(build.broadcast(x, _TYPE.shape), [0]), _TYPE.shape)
 
 
+def _largest(x: Node, *_: Any) -> Node:
+    return build.broadcast(make("reduce_max", build.broadcast(x, _TYPE.shape), axes=(0,)), _TYPE.shape)
+
+
 def _norm(x: Node, order: Node | None = None, *_: Any) -> Node:
     power = 2.0 if order is None else float(order.array)
     if not power or math.isinf(power):  # a count, or an extreme
@@ -59,6 +63,7 @@ _MEANINGS: dict[str, Callable[..., Node]] = {
     **dict.fromkeys(
         ("log_softmax", "logsumexp", "logcumsumexp", "logaddexp"), lambda x, *_: make("log", _sum(make("exp", x)))
     ),
+    **dict.fromkeys(("max", "amax"), _largest),
     **dict.fromkeys(("norm", "linalg_vector_norm"), _norm),
     "sinh": lambda x: (make("exp", x) - make("exp", -x)) * 0.5,
     "cosh": lambda x: (make("exp", x) + make("exp", -x)) * 0.5,
