@@ -18,6 +18,7 @@ from icosa.passes.simplify import simplify
 from icosa.rules import density, functions, serving
 from icosa.rules.findings import Finding
 from icosa.rules.policy import Policy
+from icosa.rules.threshold import Threshold
 
 PASSES = ("import", "simplify", "recognise", "lower")
 
@@ -69,7 +70,7 @@ class Pipeline:
     def findings(self, policy: Policy) -> Iterator[Finding]:
         yield from serving.opaque_ops(self.imported)
         yield from functions.findings(self.imported, policy.settings["activation-fit"])
-        threshold = density.Threshold.of(policy.settings)
+        threshold = Threshold.of(policy.settings)
         if self.imported.stage == SERVED:
             yield from density.findings(self.imported, threshold)
             yield from serving.served_primitives(self.imported)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,27 +10,11 @@ from icosa.ir.chains import chain_sources
 from icosa.ir.graph import CONST, Node, Program
 from icosa.ir.ops import MAPS
 from icosa.ir.types import Array
-from icosa.rules import table_sums
+from icosa.rules import long_sums, shift_add, table_sums
 from icosa.rules.findings import Finding
+from icosa.rules.threshold import Threshold
 
 _TABLES = "a table for each input is a product by another name"
-
-
-class Threshold(NamedTuple):
-    terms: float
-    share: float
-
-    @staticmethod
-    def of(settings: Mapping[str, float]) -> Threshold:
-        return Threshold(settings["dense-terms"], settings["dense-share"])
-
-    def is_dense(self, terms: int, part: int, whole: int) -> bool:
-        """For an output of `terms` real terms that reads `part` of its source's `whole` channels."""
-        return terms > self.terms and part > 1 and part > self.share * whole
-
-    def reach(self, part: int, whole: int, unit: str) -> str:
-        amount = f"all {whole}" if part == whole else f"{part} of the {whole}"
-        return f"an output sums over {amount} {unit}, where {int(self.share * whole)} would be lawful"
 
 
 def counts_blocks(node: Node) -> bool:
@@ -145,9 +128,11 @@ def _sum(node: Node, threshold: Threshold, sources: Mapping[Node, Node]) -> Iter
 
 
 def findings(program: Program, threshold: Threshold) -> Iterator[Finding]:
-    sources = chain_sources(program)
+    sources, reported = chain_sources(program), set[Node]()
     for node in program.nodes:
-        if node.op in MAPS:
-            yield from _map(node, threshold)
-        elif node.op in ("matmul", "reduce_sum") and node.size:
-            yield from _sum(node, threshold, sources)
+        if node.op in (*MAPS, "matmul", "reduce_sum") and node.size:
+            for finding in _map(node, threshold) if node.op in MAPS else _sum(node, threshold, sources):
+                reported.add(node)
+                yield finding
+    yield from long_sums.findings(program, threshold, reported)
+    yield from shift_add.findings(program, threshold.terms)

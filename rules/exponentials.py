@@ -34,7 +34,7 @@ class Exponentials:
         self.verdicts: dict[Hashable, bool] = {}
 
     def __contains__(self, node: Node) -> bool:
-        if node.op == "exp" or (node.op in ("pow", "shl") and node.inputs[0].op == CONST != node.inputs[1].op):
+        if node.op == "exp" or (node.op in ("pow", "shl", "shr") and node.inputs[0].op == CONST != node.inputs[1].op):
             # exp(c log x) is a power, unless the whole chain still follows an exponential.
             cancels = any(growth.is_logarithm(x(growth.SWEEP)) for x in self._with_logarithms(node.inputs[-1]))
             return not cancels or any(map(self._fits, self._with_logarithms(node)))

@@ -11,6 +11,7 @@ from icosa.ir.types import Array
 type Function = Callable[[Array], Array]
 WINDOW = np.linspace(-6, 6, 49)
 EXPONENTIAL = "an exponential"
+ERF = "an erf, as in GELU"
 _HOPELESS = 0.1  # a coarse fit worse than this is not refined
 _ROUNDS = 6
 
@@ -50,6 +51,12 @@ def _standardised(y: Array) -> Array:
 def _errors(targets: Array, tried: Array) -> Array:
     """`[trials, targets]`: the RMS residual of a straight-line fit, as a share of the target's spread."""
     return np.asarray(np.sqrt((1 - (_standardised(tried) @ targets.T) ** 2).clip(0)))
+
+
+def line_error(target: Array, tried: Array) -> float:
+    """The least of those errors, over the rows of `tried`."""
+    with np.errstate(all="ignore"):
+        return float(_errors(_standardised(target[None]), tried).min())
 
 
 def _search(targets: Array, family: Callable[[Array, Array], Array], octaves: Array, shifts: Array) -> Array:

@@ -6,28 +6,35 @@ from itertools import islice
 import numpy as np
 
 from icosa.ir.graph import Node, Program
-from icosa.ir.types import F32
-from icosa.rules import fitting, softmax
+from icosa.ir.types import F32, Array
+from icosa.rules import fitting, integer_softmax, packed_tables, softmax
 from icosa.rules.exponentials import Exponentials
 from icosa.rules.findings import Finding
 from icosa.rules.one_input import Chains, is_affine, is_compound
 
-_BANNED_OPS = {"sigmoid": "a sigmoid", "tanh": "a tanh", "softplus": "a softplus", "erf": "an erf, as in GELU"}
+_BANNED_OPS = {"sigmoid": "a sigmoid", "tanh": "a tanh", "softplus": "a softplus", "erf": fitting.ERF}
 _TABLE_ENTRIES = 16  # a shorter table is not judged
 _CHAINS = 4  # the most inputs that are tried for a spelled-out activation
 
 
+def _tabulated(entries: Array, tolerance: float) -> str | None:
+    if entries.dtype.kind == "i" and (name := packed_tables.function(entries, tolerance)):
+        return name
+    orders = entries, np.roll(entries, len(entries) // 2)  # the second is for signed indices
+    return next(filter(None, (fitting.tabulated_function(order, tolerance) for order in orders)), None)
+
+
 def tables(program: Program, tolerance: float) -> dict[Node, str]:
     """Each read of a table by a run-time index, if the table follows a known function."""
-    found = {}
+    found, verdicts = {}, dict[bytes, str | None]()
     for node in program.nodes:
         table = node.inputs[0] if node.op in ("take", "take_along") and not node.rearranges else None
         while table and table.op == "broadcast":
             table = table.inputs[0]
         if table and table.data is not None and _TABLE_ENTRIES <= table.size == max(table.shape):
-            entries = table.array.ravel()
-            orders = entries, np.roll(entries, len(entries) // 2)  # the second is for signed indices
-            if name := next(filter(None, (fitting.tabulated_function(order, tolerance) for order in orders)), None):
+            if (key := table.array.tobytes()) not in verdicts:
+                verdicts[key] = _tabulated(table.array.ravel(), tolerance)
+            if name := verdicts[key]:
                 found[node] = name
     return found
 
@@ -54,7 +61,7 @@ def banned_activations(
 
     for node in program.nodes:
         name = _BANNED_OPS.get(node.op) or spelled_out(node)
-        if tabulated.get(node) in fitting.BANNED:
+        if tabulated.get(node) in (*fitting.BANNED, fitting.ERF):
             name = f"{tabulated[node]}, from a table"
         if name:
             reported.add(node)
@@ -66,4 +73,5 @@ def findings(program: Program, tolerance: float) -> Iterator[Finding]:
     chains, tabulated = Chains(program), tables(program, tolerance)
     exponential_tables = {node for node, name in tabulated.items() if name == fitting.EXPONENTIAL}
     yield from softmax.findings(program, chains, Exponentials(chains, exponential_tables, tolerance))
+    yield from integer_softmax.findings(program, exponential_tables)
     yield from banned_activations(program, chains, tabulated, tolerance)

@@ -11,6 +11,7 @@ _STRETCH = 4  # a law must hold over this many successive steps, so that clamps 
 _ROUNDING = 0.2  # how far 8-bit rounding moves a measured power
 _PRECISION = 0.05  # how closely a reciprocal or a logarithm is followed
 _LEAST_POWER = 0.1
+_DOUBLING, _STEEP = 1.8, 5  # the least growth of a power that counts as doubling, and the power that it must reach
 _E_FOLDS = 6  # over which an exponential must be followed
 
 
@@ -70,3 +71,15 @@ def is_exponential(function: Function, tolerance: float, up_to_zero: bool = Fals
         slopes = centred @ line / (line @ line)
         errors = (centred - slopes[..., None] * line).std(-1) / centred.std(-1)
         return bool(((errors <= tolerance) & (2 * np.abs(slopes) >= _E_FOLDS)).any())
+
+
+def outruns_powers(function: Function, end: float) -> bool:
+    """Whether, somewhere between zero and `end`, the function's power doubles from each octave to the next.
+
+    That of an exponential does, and no power's can. It must do so twice, and get steep.
+    """
+    inputs = end * 2.0 ** -np.arange(0, np.log2(abs(end)) + 1, 1 / 8)[:, None] * 2.0 ** np.arange(-3, 1)
+    with np.errstate(all="ignore"):
+        powers = np.diff(np.log2(np.abs(function(inputs))))
+        doubles = (powers[:, 1:] / powers[:, :-1] >= _DOUBLING).all(1)
+        return bool((doubles & (np.abs(powers) >= _STEEP * 2.0 ** np.arange(-2, 1)).all(1)).any())

@@ -12,6 +12,7 @@ import numpy as np
 from icosa.ir.build import positions
 from icosa.ir.graph import CONST, Node, ancestors
 from icosa.ir.types import F32, Array, Share
+from icosa.rules import elements
 
 _TERM_OPS = 128  # how far behind a sum its table reads may lie
 _TABLE_OPS = 512  # and how far behind those its source
@@ -30,35 +31,20 @@ def _scaled(node: Node) -> bool:
     return node.elementwise and any(x.size < node.size for x in _variables(node))
 
 
-def _flat(coordinates: list[Array], x: Node) -> Array:
-    return np.asarray(np.ravel_multi_index(coordinates, x.shape))
-
-
 def _operand_reads(node: Node, places: Array) -> Iterator[tuple[Node, Array]]:
     """The elements of its variable operands that some elements of a node come from. Nothing, if that is not known."""
     first = node.inputs[0] if node.inputs else node
     if node.elementwise or node.op == "reshape":
         yield from ((x, places) for x in _variables(node) if x.size == node.size)
     elif node.rearranges:
-        yield first, node.rearrange(positions(first)).ravel()[places]
+        yield first, elements.moved_from(node, places)
     elif node.op == "take" and first.data is not None and not node.attributes["axis"]:  # functions of each index
         varies = np.ptp(first.array, axis=0).ravel() > 0
         yield node.inputs[1], places[varies[places % len(varies)]] // len(varies)
     elif node.op == "reduce_sum" and first.size <= _SHORT_SUM * node.size:
-        yield first, _terms(node)[places].ravel()
+        yield first, elements.summed_from(node, places).ravel()
     elif node.op == "concat":
-        axis, coordinates = node.attributes["axis"], list(np.unravel_index(places, node.shape))
-        for x in node.inputs:
-            inside = (coordinates[axis] >= 0) & (coordinates[axis] < x.shape[axis])
-            if x.op != CONST and inside.any():
-                yield x, _flat([c[inside] for c in coordinates], x)
-            coordinates[axis] = coordinates[axis] - x.shape[axis]
-
-
-def _terms(total: Node) -> Array:
-    """`[sums, terms]`: positions in the operand."""
-    axes = total.attributes["axes"]
-    return np.moveaxis(positions(total.inputs[0]), axes, range(-len(axes), 0)).reshape(total.size, -1)
+        yield from ((x, own) for x, _, own in elements.joined_from(node, places))
 
 
 def _waists(start: Node, places: Array) -> Iterator[tuple[Node, Array, bool]]:
@@ -97,7 +83,7 @@ def reach(total: Node) -> Share | None:
     if total.dtype == F32 or not (read := _table_read(total.inputs[0])):
         return None
     table, rows = read.inputs[0], math.prod(read.shape[: read.attributes["axis"]])
-    terms = _terms(total)[: max(1, total.size // rows)]
+    terms = elements.summed_from(total, np.arange(max(1, total.size // rows)))
     entries = read.rearrange(positions(table)).ravel()[terms]
     if not np.ptp(entries - entries[0], axis=1).any():  # a sliding window: no entry is chosen
         return None

@@ -117,7 +117,8 @@ def linted(function):
 def audited(function):
     x = torch.randn(6, 32, requires_grad=True)
     with icosa.TrainingAudit() as audit:
-        function(x).sum().backward()
+        y = function(x)
+        y.backward(torch.ones_like(y))
     return audit.report
 
 

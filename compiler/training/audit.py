@@ -21,9 +21,9 @@ from icosa.ir.graph import at
 from icosa.ir.types import Location
 from icosa.reports import TrainingReport
 from icosa.rules import functions, sheet
-from icosa.rules.density import Threshold
 from icosa.rules.findings import Finding
 from icosa.rules.policy_file import load_policy
+from icosa.rules.threshold import Threshold
 from icosa.training.reads import Reads
 from icosa.training.shadow import Shadow
 

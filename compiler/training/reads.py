@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from icosa.rules.density import Threshold
 from icosa.rules.findings import Finding
+from icosa.rules.threshold import Threshold
 
 _PAIR = 31  # a product of two activations has both their positions, this many bits apart
 
