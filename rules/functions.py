@@ -7,13 +7,15 @@ import numpy as np
 
 from icosa.ir.graph import Node, Program
 from icosa.ir.types import F32, Array
-from icosa.rules import fitting, integer_softmax, packed_tables, softmax
+from icosa.rules import fitting, integer_softmax, packed_tables, shift_add, softmax
+from icosa.rules.elements import is_table_read
 from icosa.rules.exponentials import Exponentials
 from icosa.rules.findings import Finding
 from icosa.rules.one_input import Chains, is_affine, is_compound
 
 _BANNED_OPS = {"sigmoid": "a sigmoid", "tanh": "a tanh", "softplus": "a softplus", "erf": fitting.ERF}
 _TABLE_ENTRIES = 16  # a shorter table is not judged
+_SLOPE_ERROR = 0.02  # by which a slope may differ from its step, since a curvature term makes up the rest
 _CHAINS = 4  # the most inputs that are tried for a spelled-out activation
 
 
@@ -22,6 +24,14 @@ def _tabulated(entries: Array, tolerance: float) -> str | None:
         return name
     orders = entries, np.roll(entries, len(entries) // 2)  # the second is for signed indices
     return next(filter(None, (fitting.tabulated_function(order, tolerance) for order in orders)), None)
+
+
+def _reads_slopes(program: Program, read: Node) -> bool:
+    """Whether its table only holds the steps of another that the same index reads, as for interpolation."""
+    slopes = read.inputs[0].array.ravel()
+    others = (x.inputs[0] for x in program.users[read.inputs[1]] if is_table_read(x) and x is not read)
+    steps = (np.diff(x.array.ravel()) for x in others if x.size == len(slopes))
+    return any(np.abs(step - slopes[:-1]).max() <= _SLOPE_ERROR * np.abs(slopes).max() for step in steps)
 
 
 def tables(program: Program, tolerance: float) -> dict[Node, str]:
@@ -34,7 +44,7 @@ def tables(program: Program, tolerance: float) -> dict[Node, str]:
         if table and table.data is not None and _TABLE_ENTRIES <= table.size == max(table.shape):
             if (key := table.array.tobytes()) not in verdicts:
                 verdicts[key] = _tabulated(table.array.ravel(), tolerance)
-            if name := verdicts[key]:
+            if (name := verdicts[key]) and not (is_table_read(node) and _reads_slopes(program, node)):
                 found[node] = name
     return found
 
@@ -72,6 +82,7 @@ def banned_activations(
 def findings(program: Program, tolerance: float) -> Iterator[Finding]:
     chains, tabulated = Chains(program), tables(program, tolerance)
     exponential_tables = {node for node, name in tabulated.items() if name == fitting.EXPONENTIAL}
-    yield from softmax.findings(program, chains, Exponentials(chains, exponential_tables, tolerance))
+    if not shift_add.is_compiled(program):  # there a value is a mantissa, and evaluating it would mislead
+        yield from softmax.findings(program, chains, Exponentials(chains, exponential_tables, tolerance))
     yield from integer_softmax.findings(program, exponential_tables)
     yield from banned_activations(program, chains, tabulated, tolerance)

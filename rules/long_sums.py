@@ -15,7 +15,7 @@ from icosa.ir.types import F32, Array, Share
 from icosa.rules import elements
 from icosa.rules.findings import Finding
 from icosa.rules.one_input import is_affine, variables
-from icosa.rules.terms import SUMS, Function, Functions, Sums, Terms, is_linear
+from icosa.rules.terms import SUMS, Function, Functions, Sums, Terms, is_linear, operand_terms
 from icosa.rules.threshold import Threshold
 
 _CHANNEL_OPS = 64  # how far back the value that defines the channels may lie
@@ -65,24 +65,32 @@ def _reach(functions: Sequence[Function]) -> Share:
     return Share(part, whole)
 
 
-def _channels(node: Node, places: Array, states: Container[Node]) -> Iterator[tuple[Node, Array]]:
-    """The values behind these elements whose last axis is known to hold channels, and the channels that are read."""
-    pending = [(node, places)]
+def _differ_by_input(functions: Sequence[Function], hashes: Sequence[Array], few: float) -> bool:
+    """Whether inputs meet different constants. A few sources, each with the same ones throughout, do not."""
+    totals: dict[Node, Counter[int]] = defaultdict(Counter)
+    for function, own in zip(functions, hashes, strict=True):
+        for place, value in zip(function.places.tolist(), own.tolist(), strict=True):
+            totals[function.source][place] += value
+    distinct = [set(by_place.values()) for by_place in totals.values()]
+    return any(len(values) > 1 for values in distinct) or len(set[int]().union(*distinct)) > few
+
+
+def _channels(terms: Terms, states: Container[Node]) -> Iterator[Terms]:
+    """The values behind the terms whose last axis is known to hold channels, with channels in place of places."""
+    pending = [terms]
     for _ in range(_CHANNEL_OPS):
         if not pending:
             return
-        node, places = pending.pop()
+        node, places, weights = pending.pop()
         is_flat_input = node.op == INPUT and 1 <= len(node.shape) <= 2 and node not in states
         is_embedding = elements.is_table_read(node) and node.attributes["axis"] < len(node.inputs[0].shape) - 1
         if is_flat_input or is_embedding or node.op == "quaternion_map":
-            yield node, places % node.shape[-1]
-        elif node.rearranges:
-            pending.append((node.inputs[0], elements.moved_from(node, places)))
-        elif node.op == "concat":
-            pending += [(x, own) for x, _, own in elements.joined_from(node, places)]
+            yield Terms(node, places % node.shape[-1], weights)
+        elif node.rearranges or node.op == "concat":
+            pending += operand_terms(Terms(node, places, weights))
         elif node.elementwise and variables(node):
             widest = max(variables(node), key=lambda x: x.size)
-            pending.append((widest, elements.broadcast_from(widest, node, places)))
+            pending.append(Terms(widest, elements.broadcast_from(widest, node, places), weights))
 
 
 def _map_terms(node: Node) -> Terms:
@@ -130,16 +138,18 @@ class _Judge:
 
     def _has_own_weights(self, curved: Sequence[tuple[Terms, Function]]) -> bool:
         """Whether constants inside the terms weight each input, unlike those of a norm, a distance or a bias."""
-        factors = elements.varies(np.concatenate([function.factors for _, function in curved]))
-        if not factors and not elements.varies(np.concatenate([function.offsets for _, function in curved])):
+        functions, few = [function for _, function in curved], self.threshold.terms
+        hashes = [x.factors for x in functions], [x.offsets for x in functions]
+        factors, offsets = (elements.varies(np.concatenate(x)) and _differ_by_input(functions, x, few) for x in hashes)
+        if not factors and not offsets:
             return False
-        if any(elements.is_table_read(x) for _, function in curved for x in function.nodes):
+        if any(elements.is_table_read(x) for function in functions for x in function.nodes):
             return True
         is_plain = not elements.varies(np.concatenate([terms.weights for terms, _ in curved]))
-        is_norm = is_plain and all(_measures_size(function.outermost) for _, function in curved)
-        if any(function.is_shared for _, function in curved):
+        is_norm = is_plain and all(_measures_size(x.outermost) for x in functions)
+        if any(x.is_shared for x in functions):
             return factors or not is_norm
-        across_channels = elements.varies(np.concatenate([f.places % (f.source.shape or (1,))[-1] for _, f in curved]))
+        across_channels = elements.varies(np.concatenate([x.places % (x.source.shape or (1,))[-1] for x in functions]))
         is_private = all(self._is_private(terms, function.nodes) for terms, function in curved)
         return factors and not is_norm and is_private and across_channels
 
@@ -156,17 +166,16 @@ class _Judge:
             return None
         return self.threshold.reach(part, whole, "inputs, each through a function of its own")
 
-    def filters(self, groups: Sequence[Terms], functions: Sequence[Function]) -> str | None:
-        if not elements.varies(np.concatenate([terms.weights for terms in groups])):
-            return None
-        read = defaultdict(list)
-        for function in functions:
-            for origin, channels in _channels(function.source, function.places, self.program.states):
-                read[origin].append(channels)
-        for origin, parts in read.items():
-            part, whole = len(np.unique(np.concatenate(parts))), origin.shape[-1]
-            if self.threshold.is_dense(part, part, whole):
-                return self.threshold.reach(part, whole, "input channels, by a filter that slides along them")
+    def filters(self, groups: Sequence[Terms], _: Sequence[Function]) -> str | None:
+        taps: dict[Node, Array] = {}
+        for terms in groups:
+            for origin, channels, weights in _channels(terms, self.program.states):
+                np.add.at(taps.setdefault(origin, np.zeros(origin.shape[-1])), channels, weights)
+        for weights in taps.values():
+            part, usual = int(np.count_nonzero(weights)), np.unique_counts(weights[weights != 0]).counts.max(initial=0)
+            is_plain = part - usual < self.threshold.terms / 2  # a mean, with at most a few terms beside it
+            if not is_plain and self.threshold.is_dense(part, part, len(weights)):
+                return self.threshold.reach(part, len(weights), "input channels, by a filter that slides along them")
         return None
 
     def of_map(self, node: Node) -> str | None:

@@ -39,6 +39,11 @@ def bit_operands(node: Node) -> list[Node] | None:
     return operands
 
 
+def is_compiled(program: Program) -> bool:
+    """Whether it has no floats, and computes with sums over bits instead."""
+    return all(node.dtype != F32 for node in program.nodes) and any(map(bit_operands, program.nodes))
+
+
 def _carried(node: Node) -> list[Node]:
     """The operands whose size a node passes on. Conditions, comparisons and shift amounts only steer."""
     if node.op in ("less", "equal"):

@@ -41,7 +41,7 @@ def _constants(node: Node, places: Array) -> list[Array]:
     return [x.array.flat[elements.broadcast_from(x, node, places)] for x in node.inputs if x.op == CONST]
 
 
-def _operand_terms(terms: Terms) -> Iterator[Terms]:
+def operand_terms(terms: Terms) -> Iterator[Terms]:
     """One step back through a node that `is_linear`."""
     node, places, weights = terms
     if node.rearranges:
@@ -95,7 +95,7 @@ class Sums:
         while pending:
             whole = pending.pop()
             self.opened.add(whole.node)
-            for node, places, weights in _operand_terms(whole):
+            for node, places, weights in operand_terms(whole):
                 if (kept := weights != 0).any():
                     part = Terms(node, places[kept], weights[kept])
                     if self._opens(node, whole.node):

@@ -124,6 +124,7 @@ LAWFUL = {
     "a layer norm after a gain": lambda g, x: g.LayerNormalization(g.Relu(g.Mul(x, weights(32))), np.ones(32)),
     "a total after a bias": lambda g, x: total(g, g.Relu(g.Add(x, weights(32)))),
     "own functions of half": lambda g, x: total(g, g.Relu(g.Mul(for_outputs(g, halves(g, x)[0]), weights(5, 16)))),
+    "two totals of one input": lambda g, x: g.Sub(total(g, g.Relu(g.Mul(x, 2.0))), g.ReduceMean(g.Sin(x), [1])),
     "eight products": lambda g, x: added(g, products(g, x)[:8]),
     "squares, added": lambda g, x: added(g, [g.Mul(part, part) for part in columns(g, x)]),
     "a shared factor": lambda g, x: added(g, [g.Mul(part, g.ReduceMax(x, [1])) for part in columns(g, x)]),

@@ -214,7 +214,9 @@ MODELS = {name: case[0] for name, case in ONNX_MAPS.items()} | {
         g.Reshape(g.Relu(g.Slice(x, [0], [60], [1])), [0, 2, 30]), R.normal(size=(2, 30, 5)), equation="ngi,gio->ngo"
     ),
     "a long filter on one channel": lambda g, x: g.Conv(
-        g.Reshape(g.Relu(g.Tile(x, [1, 3])), [0, 1, 192]), R.normal(size=(3, 1, 160)), strides=[8]
+        g.Relu(g.Add(g.input("signal", 1, 192), g.Unsqueeze(g.ReduceMax(x, [1]), [1]))),
+        R.normal(size=(3, 1, 160)),
+        strides=[8],
     ),
     "depthwise": lambda g, x: g.Conv(g.Reshape(x, [0, 4, 4, 4]), R.normal(size=(4, 1, 3, 3)), group=4, pads=[1] * 4),
     "nearest neighbours": lambda g, x: g.ReduceL1(g.Sub(g.Unsqueeze(x, [1]), R.normal(size=(9, 64))), [2]),
