@@ -22,6 +22,14 @@ def _is_at_most_zero(node: Node) -> bool:
     return node.op == "neg" and node.inputs[0].op == "abs"
 
 
+def _has_variable_exponent(node: Node) -> bool:
+    """Whether it raises a base, or shifts a constant, by an amount that changes from element to element."""
+    if node.op not in ("pow", "shl", "shr") or node.inputs[1].op == CONST:
+        return False
+    base, exponent = node.inputs
+    return base.op == CONST or (node.op == "pow" and exponent.size == node.size)
+
+
 def _has_logarithm(chain: Chain) -> bool:
     return any(node.op in ("log", "asinh") for node in chain.nodes)
 
@@ -34,9 +42,9 @@ class Exponentials:
         self.verdicts: dict[Hashable, bool] = {}
 
     def __contains__(self, node: Node) -> bool:
-        if node.op == "exp" or (node.op in ("pow", "shl", "shr") and node.inputs[0].op == CONST != node.inputs[1].op):
+        if node.op == "exp" or _has_variable_exponent(node):
             # exp(c log x) is a power, unless the whole chain still follows an exponential.
-            cancels = any(growth.is_logarithm(x(growth.SWEEP)) for x in self._with_logarithms(node.inputs[-1]))
+            cancels = any(map(growth.grows_as_logarithm, self._with_logarithms(node.inputs[-1])))
             return not cancels or any(map(self._fits, self._with_logarithms(node)))
         if node.dtype != F32 or node.rearranges or not node.elementwise:
             return node in self.tables

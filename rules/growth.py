@@ -56,6 +56,13 @@ def is_logarithm(curve: Array) -> bool:
     return _holds(_powers_of_rises(curve), 0, _PRECISION)
 
 
+def grows_as_logarithm(function: Function) -> bool:
+    """Whether some stretch is a logarithm, and no power takes over further out, as in `x + log(x)`."""
+    curve = function(SWEEP)
+    tail = curve[-2 * _STRETCH :]
+    return is_logarithm(curve) and not (is_power(tail) and abs(tail[-1]) > 2 * abs(tail[0]))
+
+
 def is_exponential(function: Function, tolerance: float, up_to_zero: bool = False) -> bool:
     """Whether the function's logarithm is a straight line around zero, at some scale, over six e-folds or more.
 

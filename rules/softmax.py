@@ -4,7 +4,8 @@ Each exponential is swept over many octaves, and what follows it is evaluated. W
 it are added, the sum is swept in turn. A value that then follows the sum's reciprocal or logarithm is a finding.
 """
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Hashable, Iterator, Mapping
+from functools import cached_property
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from icosa.ir.chains import chain_sources
 from icosa.ir.graph import CONST, Node, Program, ancestors
 from icosa.ir.ops import OPS
 from icosa.ir.types import F32, Array
-from icosa.rules import growth
+from icosa.rules import elements, growth
 from icosa.rules.findings import Finding
 from icosa.rules.one_input import Chains, is_affine, variables
 
@@ -114,9 +115,39 @@ class _Sweeps:
     def _is_negative(self, term: Node) -> bool:
         return any(curve[-1] < 0 for curve in self.of_exponentials[term].values())
 
+    def _is_common_factor(self, total: Node) -> bool:
+        """Whether every term of a `reduce_sum` has the same exponential, as with a temperature of `exp(t)`."""
+        terms = total.inputs[0]
+        if terms in self.of_sums or terms.size <= total.size or not total.size:
+            return False
+        pending, seen = [(terms, elements.summed_from(total, np.arange(1))[0])], {terms}
+        for node, places in pending:
+            if node in self.of_exponentials[node]:
+                return False
+            for x in set(node.inputs) & self.of_exponentials.keys() - seen:
+                own = places if node.op == "reshape" else elements.broadcast_from(x, node, places)
+                if elements.varies(own):
+                    seen.add(x)
+                    pending.append((x, own))
+        return True
+
+    @cached_property
+    def _twins(self) -> dict[Node, Node]:
+        """For each node, the first that is spelled alike. A sum that is computed twice is swept as one."""
+        twins: dict[Node, Node] = {}
+        first: dict[Hashable, Node] = {}
+        for node in self.program.nodes:
+            key: Hashable = node
+            if node.inputs and node.op != "opaque":
+                key = node.op, *map(twins.get, node.inputs), *node.attributes.items()
+            elif node.data is not None and node.size == 1:
+                key = node.type, node.array.item()
+            twins[node] = first.setdefault(key, node)
+        return twins
+
     def _is_sum(self, node: Node) -> bool:
         if node.op == "reduce_sum":
-            return self._is_term(node.inputs[0])
+            return self._is_term(node.inputs[0]) and not self._is_common_factor(node)
         if node.op == "matmul":
             return any(self._is_term(x) and _adds_with_one_sign(node, x) for x in node.inputs)
         if node.op == "sub":  # of a negated term
@@ -160,7 +191,7 @@ class _Sweeps:
             if growth.is_logarithm(curve):
                 return "it takes the logarithm of a sum of exponentials"
         if (after_sum or after_exponential) and self._is_sum(node):
-            curves = _swept(node)
+            curves = _swept(self._twins[node])
         if curves:
             self.of_sums[node] = curves
         if after_exponential and self._keeps_exponentials(node) and (curves := _followed(node, self.of_exponentials)):

@@ -87,6 +87,9 @@ SOFTMAX = {
     "its square": lambda x: (2 * x).exp() / total(x.exp()) ** 2,
     "a logarithm far out": lambda x: normalised(torch.where(x > 99, x.abs().log(), x).exp()),
     "a wide asinh": lambda x: normalised((256 * (x / 256).asinh()).exp()),
+    "two L2 norms": lambda x: functional.normalize(x.exp()) * functional.normalize(x.exp()),
+    "a run-time base": lambda x: normalised((2 + x.abs().amax(-1, keepdim=True)) ** x),
+    "a logarithm in the exponent": lambda x: normalised((x + x.abs().log()).exp()),
     "a pool": lambda x: (e := x[:, None].exp()) / functional.avg_pool1d(e, 32),
     "a convolution": lambda x: (e := x[:, None].exp()) / functional.conv1d(e, torch.ones(1, 1, 5), padding=2),
     "Newton's reciprocal": lambda x: x.exp() * by_newton(total(x.exp())),
@@ -148,3 +151,9 @@ def test_a_power_of_two_by_a_shift_is_an_exponential(tmp_path):
     weights = g.Cast(g.BitShift(g.Cast(1, to=12), level, direction="LEFT"), to=1)
     model = g.save(tmp_path / "m.onnx", g.Div(weights, g.ReduceSum(weights, [1])))
     assert "softmax" in broken_rules(icosa.lint(model))
+
+
+def test_a_learned_temperature_is_no_softmax():
+    model = Module(lambda m, x: normalised(nn.Head()(x * m.t.exp())), t=torch.zeros(()))
+    assert icosa.lint(model, torch.ones(2, 32)).findings == []
+    assert audited(model).findings == []

@@ -14,7 +14,7 @@ from icosa.ir.graph import INPUT, Node, Program, ancestors, constant, make, plac
 from icosa.ir.types import F32, Type
 from icosa.rules.softmax import TRAINING
 
-_TYPE = Type(F32, (2,))
+_TYPE, _SCALAR = Type(F32, (2,)), Type(F32, (1,))
 # Where each op's two factors start. It is a total of one of them, if the other has no negative element.
 _FACTORS = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "convolution": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
 
@@ -101,7 +101,8 @@ class Shadow:
             return constant(float(value)) if isinstance(value, int | float) else None
         if value not in self.nodes:
             fixed = value.numel() == 1 and not value.requires_grad and not value.is_complex()
-            self.nodes[value] = constant(float(value)) if fixed else placeholder("", _TYPE)
+            kind = _SCALAR if value.numel() == 1 else _TYPE
+            self.nodes[value] = constant(float(value)) if fixed else placeholder("", kind)
         found: Node = self.nodes[value]
         return found
 
