@@ -69,8 +69,9 @@ RULES = {
             "softmax",
             "D23",
             "No normalised exponential, in serving or training: softmax, log-softmax, log-sum-exp, fused attention, "
-            "or exp / sum(exp) written out, in any base, through a table, or of a parameter. A lone exponential is "
-            "allowed, and so are weights normalised from an algebraic function, and their log score.",
+            "or anything else that computes exp / sum(exp): in any base, by a series, a table or an L1 norm, with "
+            "epsilons, or of a parameter. A lone exponential is allowed, and so are weights normalised from an "
+            "algebraic function, and their log score.",
             "give algebraic weights with icosa.nn.Head, and train them with icosa.nn.log_score",
             "python",
             "x.exp() / x.exp().sum(1, keepdim=True)",
@@ -114,8 +115,9 @@ RULES = {
             "unverified",
             "D30",
             "What cannot be judged is never passed: a custom or fused op that icosa cannot see into, a product whose "
-            "weights are missing, or a machine instruction that is not on the audit's allow-list.",
-            "write it with standard ops",
+            "weights are missing, integer arithmetic that may be a softmax or a dense sum, or a machine instruction "
+            "that is not on the audit's allow-list.",
+            "write it with standard ops, or lint the float model that it was compiled from",
             "python",
             "torch.onnx.ops.symbolic('vendor::Mix', (x,), dtype=x.dtype, shape=x.shape, version=1)",
             "x + x.flip(1)",

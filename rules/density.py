@@ -104,7 +104,7 @@ def _table_reads(read: Node, index: Array) -> list[tuple[Node, Array]]:
 def _sum(node: Node, threshold: Threshold, sources: Mapping[Node, Node]) -> Iterator[Finding]:
     length = node.inputs[0].shape[2] if node.op == "matmul" else node.inputs[0].size // node.size
     if node.op == "reduce_sum" and length > 1 and (found := table_sums.reach(node)):
-        if threshold.is_dense(found.part, int(found.part * table_sums.CERTAIN), found.whole):
+        if threshold.is_dense(found.part, int(found.part * table_sums.certain_share(node)), found.whole):
             yield Finding("dense-contraction", threshold.reach(*found, "inputs"), (node.location,), _TABLES)
         return
     if length <= threshold.terms or not (factors := _summed_factors(node)):

@@ -6,7 +6,7 @@ from icosa.ir.graph import Node, Program
 from icosa.ir.types import F32
 from icosa.rules import elements
 from icosa.rules.findings import Finding
-from icosa.rules.shift_add import SOURCE_NOTE, bit_operands
+from icosa.rules.shift_add import bit_operands
 
 
 def _is_function(node: Node) -> bool:
@@ -26,7 +26,7 @@ def findings(program: Program, exponentials: Collection[Node]) -> Iterator[Findi
         meets_terms = node.elementwise and any(total.size < term.size for total in sums for term in terms)
         if meets_terms or _is_function(node):
             message = "an exponential in integer form may be part of a softmax or a banned activation"
-            yield Finding("unverified", message, (node.location,), SOURCE_NOTE)
+            yield Finding("unverified", message, (node.location,))
         elif sums or (node.op == "reduce_sum" and bit_operands(node) is None):
             after_sum.add(node)
         else:

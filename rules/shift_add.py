@@ -16,7 +16,6 @@ from icosa.rules import elements
 from icosa.rules.findings import Finding
 from icosa.rules.one_input import variables
 
-SOURCE_NOTE = "the float model that it was compiled from can be judged in full"
 _DEGREE = 8  # a polynomial of a higher degree can follow an exponential or a banned function
 _BIT_OPS = 32  # the most that build one term of a sum over bits
 
@@ -44,7 +43,7 @@ def is_compiled(program: Program) -> bool:
     return all(node.dtype != F32 for node in program.nodes) and any(map(bit_operands, program.nodes))
 
 
-def _carried(node: Node) -> list[Node]:
+def carried(node: Node) -> list[Node]:
     """The operands whose size a node passes on. Conditions, comparisons and shift amounts only steer."""
     if node.op in ("less", "equal"):
         return []
@@ -91,7 +90,7 @@ class _Mantissas:
     def add(self, node: Node) -> _Mantissa:
         operands, own = bit_operands(node), frozenset([node])
         if operands is None and (node.elementwise or node.rearranges or node.op == "concat"):
-            operands = _carried(node)
+            operands = carried(node)
         if elements.is_table_read(node) and len(node.inputs[0].shape) == 1:
             value = _Mantissa(own | self.values[node.inputs[1]].roots, 1)
         elif operands is None or node.dtype == F32:
@@ -136,8 +135,8 @@ def findings(program: Program, dense_terms: float) -> Iterator[Finding]:
         is_high = mantissas.add(node).degree > _DEGREE
         if is_high and all(mantissas.values[x].degree <= _DEGREE for x in mantissas.operands[node]):
             message = f"a polynomial of degree over {_DEGREE} in integer form may follow a banned function"
-            yield Finding("unverified", message, (node.location,), SOURCE_NOTE)
+            yield Finding("unverified", message, (node.location,))
         is_sum = node.op == "reduce_sum" and node.size and node not in mantissas.operands
         if is_sum and mantissas.sums_products(node, dense_terms):
             message = "a long sum of products in integer form may be a dense contraction"
-            yield Finding("unverified", message, (node.location,), SOURCE_NOTE)
+            yield Finding("unverified", message, (node.location,))

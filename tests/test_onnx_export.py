@@ -209,6 +209,13 @@ MODELS = {name: case[0] for name, case in ONNX_MAPS.items()} | {
     "dense after a gain": lambda g, x: g.MatMul(
         g.Relu(g.Mul(x, R.normal(size=64))), expanded(R.normal(size=(1, 16, 4)))
     ),
+    "five blocks of eight": lambda g, x: g.MatMul(
+        g.Reshape(x, [0, 2, 32]), expanded(R.normal(size=(3, 8, 4)) * (np.arange(8) < 5)[:, None])
+    ),
+    "an expert on the whole input": lambda g, x: g.MatMul(
+        g.Unsqueeze(x, [1]),
+        g.Gather(R.normal(size=(4, 64, 8)), g.ArgMax(g.Slice(x, [0], [4], [1]), axis=1, keepdims=0)),
+    ),
     "dense on rows": lambda g, x: g.MatMul(g.Reshape(x, [0, 2, 32]), expanded(R.normal(size=(3, 8, 4)))),
     "halves that split a block": lambda g, x: g.Einsum(
         g.Reshape(g.Relu(g.Slice(x, [0], [60], [1])), [0, 2, 30]), R.normal(size=(2, 30, 5)), equation="ngi,gio->ngo"
@@ -231,8 +238,9 @@ def test_an_export_is_dense_where_its_model_is(tmp_path, rng, case):
     assert lint(tmp_path, to_onnx(artifact)) == expected
 
 
-def test_snapped_activations_are_exact_and_lawful(tmp_path, rng):
-    artifact = compiled(tmp_path, MODELS["chunks after a gain"], activations="icosian")[1]
+@pytest.mark.parametrize("case", ["chunks after a gain"])
+def test_snapped_activations_are_exact_and_lawful(tmp_path, rng, case):
+    artifact = compiled(tmp_path, MODELS[case], activations="icosian")[1]
     assert_exact(artifact, rng)
     assert lint(tmp_path, to_onnx(artifact)) == []
 
