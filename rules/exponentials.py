@@ -35,13 +35,13 @@ def _has_logarithm(chain: Chain) -> bool:
 
 
 class Exponentials:
-    """`node in exponentials` judges a node. `tables` are the reads of tables that hold an exponential."""
+    """Judges nodes one by one. `tables` are the reads of tables that hold an exponential."""
 
     def __init__(self, chains: Chains, tables: Container[Node], tolerance: float) -> None:
         self.chains, self.tables, self.tolerance = chains, tables, tolerance
         self.verdicts: dict[Hashable, bool] = {}
 
-    def __contains__(self, node: Node) -> bool:
+    def includes(self, node: Node) -> bool:
         if node.op == "exp" or _has_variable_exponent(node):
             # exp(c log x) is a power, unless the whole chain still follows an exponential.
             cancels = any(map(growth.grows_as_logarithm, self._with_logarithms(node.inputs[-1])))

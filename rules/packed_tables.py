@@ -53,11 +53,15 @@ def unpacked(words: Array) -> tuple[Array, Array] | None:
     return np.concatenate([-x[:0:-1], x]), np.concatenate([starts[1, :0:-1], starts[0]])
 
 
+def _through(x: Array, y: Array) -> fitting.Function:
+    return lambda inputs: np.asarray(np.interp(inputs, x, y))
+
+
 def _packed_verdicts(x: Array, y: Array, tolerance: float) -> Iterator[str | None]:
     for octave in range(0, int(np.log2(x[-1])) + _SEARCHED_OCTAVES // 2, _SEARCHED_OCTAVES):
-        yield fitting.banned_function(partial(np.interp, xp=np.ldexp(x, -octave), fp=y), tolerance)
+        yield fitting.banned_function(_through(np.ldexp(x, -octave), y), tolerance)
     for sign in (1, -1):
-        if growth.outruns_powers(partial(np.interp, xp=x, fp=y), sign * x[-1]):
+        if growth.outruns_powers(_through(x, y), sign * x[-1]):
             yield fitting.EXPONENTIAL
 
 

@@ -4,7 +4,7 @@ Each exponential is swept over many octaves, and what follows it is evaluated. W
 it are added, the sum is swept in turn. A value that then follows the sum's reciprocal or logarithm is a finding.
 """
 
-from collections.abc import Container, Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +14,7 @@ from icosa.ir.graph import CONST, Node, Program, ancestors
 from icosa.ir.ops import OPS
 from icosa.ir.types import F32, Array
 from icosa.rules import elements, growth
+from icosa.rules.exponentials import Exponentials
 from icosa.rules.findings import Finding
 from icosa.rules.one_input import Chains, is_affine, variables
 
@@ -199,10 +200,10 @@ class _Sweeps:
         return None
 
 
-def findings(program: Program, chains: Chains, exponentials: Container[Node]) -> Iterator[Finding]:
+def findings(program: Program, chains: Chains, exponentials: Exponentials) -> Iterator[Finding]:
     sweeps = _Sweeps(program, chains)
     for node in program.nodes:
         if message := sweeps.follow(node):
             yield Finding("softmax", message, (node.location,))
-        elif node in exponentials:
+        elif exponentials.includes(node):
             sweeps.of_exponentials[node] = _swept(node)

@@ -238,7 +238,7 @@ def test_an_export_is_dense_where_its_model_is(tmp_path, rng, case):
     assert lint(tmp_path, to_onnx(artifact)) == expected
 
 
-@pytest.mark.parametrize("case", ["chunks after a gain"])
+@pytest.mark.parametrize("case", ["chunks after a gain", "experts"])
 def test_snapped_activations_are_exact_and_lawful(tmp_path, rng, case):
     artifact = compiled(tmp_path, MODELS[case], activations="icosian")[1]
     assert_exact(artifact, rng)
