@@ -35,8 +35,8 @@ def moved_from(node: Node, places: Array) -> Array:
 def index_of(read: Node, places: Array) -> Array:
     """The elements of a `take`'s index that choose these places."""
     table, index = read.inputs
-    row: int = math.prod(table.shape[read.attributes["axis"] + 1 :])
-    return places // row % index.size
+    row = math.prod(table.shape[read.attributes["axis"] + 1 :])
+    return np.asarray(places // row % index.size)
 
 
 def joined_from(concat: Node, places: Array) -> Iterator[tuple[Node, Array, Array]]:
