@@ -29,7 +29,12 @@ def broadcast_from(x: Node, node: Node, places: Array) -> Array:
 
 def moved_from(node: Node, places: Array) -> Array:
     """For a node that `rearranges`: the elements of its operand that end up at these places."""
-    return places if node.op == "reshape" else np.asarray(node.rearrange(positions(node.inputs[0])).flat[places])
+    first = node.inputs[0]
+    if node.op == "reshape":
+        return places
+    if node.op == "take" and len(first.shape) == 1:  # as for windows, which are too many to list
+        return np.asarray(node.inputs[1].array.flat[places] % first.size)
+    return np.asarray(node.rearrange(positions(first)).flat[places])
 
 
 def index_of(read: Node, places: Array) -> Array:

@@ -50,7 +50,8 @@ class Exponentials:
             return node in self.tables
         if is_affine(node) and node.op not in ("add", "sub"):  # only an offset can complete an exponential
             return False
-        return self.chains.may_curve(node) and any(map(self._fits, self._ending_at(node)))
+        may_grow = self.chains.may_curve(node) and not self.chains.only_rounds(node)
+        return may_grow and any(map(self._fits, self._ending_at(node)))
 
     def _ending_at(self, node: Node) -> list[Chain]:
         return list(islice(self.chains.ending_at(node, with_scales=True), _CHAINS))

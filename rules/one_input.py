@@ -41,6 +41,8 @@ class Chains:
     def __init__(self, program: Program) -> None:
         self.dominators: dict[Node, tuple[Node, ...]] = {}  # nearest first
         self._curved: set[Node] = set()
+        self._smooth: set[Node] = set()  # those that follow a curved op
+        self._rounded: set[Node] = set()
         for node in program.nodes:
             known = all(x.data is not None and x.size for x in node.inputs if x.op == CONST)
             if (node.elementwise or node.rearranges) and known and (operands := variables(node)):
@@ -50,6 +52,14 @@ class Chains:
                 bends = _is_curved(node) or len(operands) > 1 or not self._curved.isdisjoint(operands)
                 if bends and self.dominators[node]:
                     self._curved.add(node)
+                if _is_curved(node) or not self._smooth.isdisjoint(operands):
+                    self._smooth.add(node)
+                if node.op == "floor" or not self._rounded.isdisjoint(operands):
+                    self._rounded.add(node)
+
+    def only_rounds(self, end: Node) -> bool:
+        """Whether its chains round and have no curved op, as a quantiser's do."""
+        return end in self._rounded and end not in self._smooth
 
     def may_curve(self, end: Node) -> bool:
         """A quick test: without a curved op or a merge, no chain that ends here is worth evaluating."""
