@@ -144,7 +144,8 @@ RULES = {
             "export-gap",
             "D37",
             "The served score may trail the float score only by the bar: the sheet's, or else the policy's. It binds "
-            "whenever there is data, under every policy.",
+            "whenever there is data, under every policy. With none, the machine code must still follow the float "
+            "model, with the same snapped weights, on inputs that icosa makes up.",
             "train with icosa.nn.snap_weights, or waive it and let `icosa parity` show where the gap comes from",
             POLICY,
             "set bar-relative-rms = 0.001",
@@ -153,7 +154,8 @@ RULES = {
         Rule(
             "few-rows",
             "D37",
-            "The export gap was measured on too few rows to judge it: under 16, or under 100 if there are labels.",
+            "The export gap was measured on too few rows to judge it: under 16, or under 100 if there are labels. "
+            "With `--strict`, it also refuses an artifact whose gap was not measured at all.",
             "give more held-out rows",
             "sh",
             f"{_COMPILE} --policy integer --data three-rows.npz",

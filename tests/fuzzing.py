@@ -68,7 +68,7 @@ UNARY = {
         op: getattr(functional, op.lower())
         for op in ["Relu", "Sigmoid", "Softplus", "Softsign", "Elu", "Selu", "Mish", "HardSwish"]
     },
-    "Gelu": functional.gelu,
+    "Gelu": lambda x: torch.where(x > -5, functional.gelu(x), torch.nan),  # below that, 1 + erf cancels in float32
     "LeakyRelu": functional.leaky_relu,
     "Softmax": lambda x: x.softmax(-1),
     "LogSoftmax": lambda x: x.log_softmax(-1),
@@ -112,7 +112,9 @@ class _Steps:
     def constant(self, a, _):
         (node, function), rng = self._pick(BINARY), self.rng
         size = rng.choice([1, self.width])
-        c = np.float32(rng.choice([-1, 1], size) * 10 ** (rng.uniform(-1, 1, size) * rng.choice([1, 6])))
+        c = np.float32(
+            rng.choice([-1, 1], size) * 10 ** (rng.uniform(-1, 1, size) * rng.choice([1, 6]) - rng.choice([0, 0, 10]))
+        )
         return node(a, c), lambda a, _: function(a, torch.from_numpy(c).to(a.dtype))
 
     def power(self, a, _):
@@ -197,7 +199,7 @@ def trial(seed, folder):
         steps.append((function, operands))
     shown = range(len(steps)) if rng.random() < 0.3 else [len(steps) - 1]
     model = builder.g.save(folder / "m.onnx", **{f"y{i}": names[2 + i] for i in shown})
-    icosa.compile(model, folder / "m.icosa", policy="integer")
+    icosa.compile(model, folder / "m.icosa", policy="integer", waive="export-gap:judged here")
     session = icosa.load(folder / "m.icosa")
     if any(gap["kind"] == "snap" and gap["error"] > 1e-5 for gap in session.manifest["gaps"]):
         return [], 0  # weights were merged into a map that is off the alphabet

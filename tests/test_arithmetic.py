@@ -80,6 +80,20 @@ def test_a_mask_after_a_map(serve, rng):
     np.testing.assert_allclose(found, softmax(x @ weights + mask), 0.02)
 
 
+@pytest.mark.parametrize("shape", [(), (16,)])
+@pytest.mark.parametrize("then_a_map", [False, True])
+def test_an_epsilon_after_a_map_is_not_lost(serve, rng, shape, then_a_map):
+    weights, x = expanded(snap_map(rng.normal(size=(4, 4, 4))).values()), f32(rng.normal(size=(64, 16)))
+    epsilon = f32(1e-12 * rng.uniform(1, 2, shape))
+
+    def logarithm(g, x):
+        y = g.Log(g.Add(g.Relu(g.MatMul(x, weights)), epsilon))
+        return g.MatMul(y, weights) if then_a_map else y
+
+    expected = np.log(np.maximum(x @ weights, 0) + epsilon) @ (weights if then_a_map else np.eye(16))
+    assert np.median(abs(serve(logarithm, x=x) - expected).max(1)) < 0.005 * abs(expected).max()
+
+
 def test_an_infinity_that_a_map_would_read_is_refused(serve, rng):
     x = np.where(np.arange(16) == 3, -np.inf, rng.normal(size=(2, 16)))
     with pytest.raises(icosa.IcosaError, match="an infinity that a map would read"):

@@ -49,15 +49,15 @@ def add(a: Scaled, b: Scaled, precision: Precision = FULL) -> Scaled:
         return b if a.is_zero else a
     if a.values is not None:
         a, b = b, a
-    if a.rough and b.values is not None and _is_even(b.values, _BIAS_SPREAD):
-        # No sum is much smaller than its constant, unless it cancels, so none needs an exponent of its own.
+    may_share = a.rough and (precision.may_share or precision.is_mapped)
+    if may_share and b.values is not None and _is_even(b.values, _BIAS_SPREAD):
         a, b = a.ready(ROUGH_SLACK, may_share=True), Scaled.constant(b.values, b.m.name, axes=range(b.values.ndim))
     else:
         a, b = _ready(a, precision), _ready(b, precision)
     e = build.maximum(a.e, b.e)
     twice = shifted_down(a.m, e - a.e) + shifted_down(b.m, e - b.e)
     carry = constant(1)
-    if precision.recurrent and not precision.noisy:
+    if precision.recurrent and not (precision.noisy or precision.may_share):
         carry = build.select(_dropped_bits(a, e) + _dropped_bits(b, e), 1, (twice >> 1) & 1)
     m = (twice + carry) >> 1
     rough = a.rough or b.rough

@@ -6,7 +6,7 @@ they may share an exponent with the large. Everything else is served at least as
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -24,6 +24,7 @@ class Precision:
     bits: int = _FULL_BITS  # of a multiplier
     noisy: bool = False
     may_share: bool = False  # whether its elements may share exponents
+    is_mapped: bool = False  # whether it is linear in a map's result, so that its small elements are only noise
     recurrent: bool = False  # whether its errors come back through state, and so can add up
 
 
@@ -66,9 +67,24 @@ def _maps(program: Program) -> list[Node]:
     return [node for node in program.nodes if node.op == "quaternion_map"]
 
 
-def _absorbed(program: Program) -> set[Node]:
+def _mapped(program: Program) -> set[Node]:
+    """The values that are linear in one map's result, and have no exact zeros from a mask."""
+
+    def keeps_noise(node: Node) -> bool:
+        masks = node.op == "mul" and any(x.data is not None and not x.array.all() for x in node.inputs)
+        return _is_linear(node) and len(_variables(node)) == 1 and not masks
+
+    return _downstream(program, _maps(program), keeps_noise)
+
+
+def _amplified(program: Program) -> set[Node]:
+    """What leads to a logarithm, a root or a divisor, element by element. Those make much of a tiny value."""
+    operands = (node.inputs[node.op == "div"] for node in program.nodes if node.op in ("log", "sqrt", "pow", "div"))
+    return _upstream(program, operands, lambda node: node.elementwise or _moves(node))
+
+
+def _absorbed(program: Program, mapped: set[Node]) -> set[Node]:
     """The values whose every use is read by a map in the end, or is added to a map's result."""
-    mapped = _downstream(program, _maps(program), lambda node: _is_linear(node) and len(_variables(node)) == 1)
 
     def absorbs(user: Node, operand: Node) -> bool:
         others = set(user.inputs) - {operand}
@@ -157,7 +173,8 @@ class Precisions:
     """Gives each node's precision. `embeddings` are the reads of tables that can be stored in 16 bits."""
 
     def __init__(self, program: Program) -> None:
-        self._absorbed, self._feedback = _absorbed(program), _feedback(program)
+        self._mapped, self._feedback = _mapped(program), _feedback(program)
+        self._absorbed = _absorbed(program, self._mapped) - (_amplified(program) - self._mapped)
         self.embeddings = {node for node in self._absorbed if _is_embedding(node)}
         self._noisy = _noisy(program, {*_maps(program), *self.embeddings})
         self._delicate = _decays(program, self._feedback) | _cancelling(program) | _ranked(program)
@@ -167,7 +184,7 @@ class Precisions:
         recurrent = node in self._feedback
         if node not in self._noisy:
             return Precision(recurrent=recurrent)
-        may_share = node in self._absorbed
+        shared = Precision(may_share=node in self._absorbed, is_mapped=node in self._mapped, recurrent=recurrent)
         if node in self._delicate:
-            return Precision(may_share=may_share)
-        return Precision(_FEEDBACK_BITS if recurrent else _NOISY_BITS, True, may_share, recurrent)
+            return shared
+        return replace(shared, bits=_FEEDBACK_BITS if recurrent else _NOISY_BITS, noisy=True)
