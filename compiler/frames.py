@@ -7,6 +7,7 @@ import numpy as np
 
 from icosa.arrays import merged
 from icosa.backends.engine import INVALID, Call, Engine, Mode
+from icosa.ir.graph import next_name
 from icosa.ir.ports import EXPONENT, not_finite
 from icosa.ir.types import Array
 
@@ -93,5 +94,5 @@ class Frame:
     def next_states(self) -> dict[str, Array]:
         ports = self.interface.states
         if self.raw:
-            return {f"next_{key}": x.copy() for key, x in self.integers.items() if key.removesuffix(EXPONENT) in ports}
-        return {f"next_{name}": port.decode(self.integers) for name, port in ports.items()}
+            return {next_name(key): x.copy() for key, x in self.integers.items() if key.removesuffix(EXPONENT) in ports}
+        return {next_name(name): port.decode(self.integers) for name, port in ports.items()}

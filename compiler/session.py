@@ -13,7 +13,7 @@ from icosa import arrays, generation
 from icosa.backends.engine import INVALID, Call, Mode
 from icosa.frames import Frame
 from icosa.ir import files
-from icosa.ir.artifact import FORMAT, STAMP_BYTES, TOKENIZER, Artifact
+from icosa.ir.artifact import STAMP_BYTES, TOKENIZER, Artifact
 from icosa.ir.errors import IcosaError
 from icosa.ir.files import PathLike
 from icosa.ir.ports import SATURATED
@@ -221,7 +221,7 @@ def load(path: PathLike, backend: str = "cpu", threads: int = 1, target: str | N
 
 
 def describe(artifact: Artifact, size: int) -> dict[str, Any]:
-    return {"format": FORMAT, "bytes": size, **artifact.manifest}
+    return {"format": artifact.stored_format, "bytes": size, **artifact.manifest}
 
 
 def inspect(path: PathLike) -> dict[str, Any]:

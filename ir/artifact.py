@@ -14,12 +14,12 @@ import safetensors.numpy
 from icosa.geometry.alphabet import EXPONENT_BITS
 from icosa.ir import files
 from icosa.ir.errors import IcosaError, first_line
-from icosa.ir.graph import Node, Program
+from icosa.ir.graph import Node, Program, with_states_by_name
 from icosa.ir.text import external_constants, parse_program, print_program
 from icosa.ir.types import ICOSIAN, Array, Bounds, Type
 from icosa.ir.verify import verify_served
 
-FORMAT = 1
+FORMAT = 2
 TOKENIZER = "tokenizer.json"  # the extra tensor that holds that file
 STAMP_BYTES = 256  # the checksum lies within this many of the first
 _UNSIGNED = "0" * 64
@@ -71,6 +71,7 @@ class Artifact:
     manifest: dict[str, Any]
     extras: dict[str, Array] = field(default_factory=dict)  # tensors that the manifest names, and serving does not need
     content: bytes | memoryview | None = None  # that it was read from
+    stored_format: int = FORMAT  # of that content
 
     @cached_property
     def text(self) -> str:
@@ -112,13 +113,17 @@ class Artifact:
         try:
             length = int.from_bytes(content[:8], "little")
             header = json.loads(json.loads(bytes(content[8 : 8 + length]))["__metadata__"]["icosa"])
-            if header["format"] != FORMAT:
-                raise IcosaError(f"it has format {header['format']}, and this version reads {FORMAT}: upgrade icosa")
+            if (stored := header["format"]) not in (1, FORMAT):
+                raise IcosaError(f"it has format {stored}, and this version reads up to {FORMAT}: upgrade icosa")
             tensors = safetensors.numpy.load(bytes(content))
             program = parse_program(header["ir"], lambda key, type_: _unpack(tensors[f"@{key}"], type_))
+            if stored == 1:  # it had no declarations of state, and is otherwise a subset of format 2
+                program = with_states_by_name(program)
             verify_served(program)
         except (IcosaError, KeyError, ValueError, safetensors.SafetensorError) as error:
             raise IcosaError(f"cannot load {name}: {first_line(error)}") from None
-        artifact = Artifact(program, header["manifest"], {k: x for k, x in tensors.items() if k[0] != "@"}, content)
-        vars(artifact).update(text=header["ir"], tensors={k: x for k, x in tensors.items() if k[0] == "@"})
+        extras = {key: x for key, x in tensors.items() if key[0] != "@"}
+        artifact = Artifact(program, header["manifest"], extras, content, stored)
+        if stored == FORMAT:  # neither need be made again
+            vars(artifact).update(text=header["ir"], tensors={key: x for key, x in tensors.items() if key[0] == "@"})
         return artifact

@@ -81,6 +81,13 @@ def clamp(x: Node, low: Operand, high: Operand) -> Node:
     return minimum(maximum(x, low), high)
 
 
+def single_value(x: Node) -> Node | None:
+    """The one value, with no axes, of which every element of `x` is a copy, if there is one."""
+    while x.size > 1 and x.rearranges:
+        x = x.inputs[0]
+    return reshape(x) if x.size == 1 else None
+
+
 def positions(x: Node) -> Array:
     """The flat position of each element of `x`, in its shape."""
     return np.arange(x.size).reshape(x.shape)

@@ -13,10 +13,12 @@ from typing import Any
 import numpy as np
 
 from icosa.ir.errors import IRError
+from icosa.ir.loops import Loop, find_loops
 from icosa.ir.ops import ELEMENTWISE, LAYOUT, OPS, align_rank, require
+from icosa.ir.strided import Strided
 from icosa.ir.types import F32, I32, ICOSIAN, LIMIT, Array, Attributes, Bounds, Location, Shape, Type
 
-CONST, INPUT = "const", "input"
+CONST, INPUT, STATE = "const", "input", "state"
 # Ops that a rule must see even when their operands are weights, as in softmax(parameter).
 _JUDGED = frozenset({"exp", "sigmoid", "tanh", "softplus", "erf", "opaque"})
 _NOWHERE = Location()
@@ -92,6 +94,23 @@ class Node:
             return self.inputs[1].data is not None
         return self.op in OPS and OPS[self.op].kind == LAYOUT and self.op != "concat"
 
+    @property
+    def strided(self) -> Strided | None:
+        """Where each element lies in the first operand, if this node `rearranges` it by strides."""
+        source, given = Strided.whole(self.inputs[0].shape), self.attributes
+        match self.op:
+            case "reshape":
+                return Strided.whole(self.shape)
+            case "transpose":
+                return source.transposed(given["order"])
+            case "broadcast":
+                return source.broadcast(self.shape)
+            case "slice":
+                return source.sliced(**given)
+            case "view":
+                return Strided(**given)
+        return None
+
     def rearrange(self, array: Array) -> Array:
         """What this node, which `rearranges`, makes of `array` as its first operand."""
         return np.asarray(self.evaluate([array[None], *(index.array[None] for index in self.inputs[1:])])[0])
@@ -165,9 +184,15 @@ def constant(value: Any, name: str = "", dtype: str | None = None) -> Node:
     return Node(CONST, (), {}, Type(dtype, array.shape), name, array, proven)
 
 
-def placeholder(name: str, type_: Type, bounds: Bounds | None = None) -> Node:
-    """An input. The caller keeps an integer within `bounds`."""
-    return Node(INPUT, (), {"range": bounds} if bounds else {}, type_, name, proven=bounds)
+def placeholder(name: str, type_: Type, bounds: Bounds | None = None, is_state: bool = False) -> Node:
+    """An input. The caller keeps an integer within `bounds`. State is fed by an output of the step before."""
+    attributes: dict[str, Any] = {"range": bounds} if bounds else {}
+    return Node(INPUT, (), attributes | ({STATE: True} if is_state else {}), type_, name, proven=bounds)
+
+
+def next_name(state: str) -> str:
+    """The name of the output that feeds a state."""
+    return f"next_{state}"
 
 
 @lru_cache(maxsize=1 << 12, typed=True)
@@ -226,7 +251,7 @@ def build(op: str, inputs: Sequence[Node], attributes: Attributes, name: str = "
 def fold(node: Node) -> Node:
     """The node's value, if all its operands are known constants. It keeps the name of the largest."""
     if (
-        node.op == "opaque"
+        node.op in ("opaque", "loop")
         or not node.inputs
         or node.inputs[0].data is None
         or any(x.data is None for x in node.inputs)
@@ -279,8 +304,11 @@ def ancestors(roots: Iterable[Node], stop: Container[Node] = (), limit: float = 
 def evaluate(nodes: Sequence[Node], given: Mapping[Node, Array]) -> dict[Node, Array]:
     """The values of `nodes`, which are in order. Every array has a leading axis of samples."""
     values = dict(given)
+    loops = find_loops(nodes) if any(node.op == "end_loop" and node not in given for node in nodes) else {}
     with np.errstate(all="ignore"):
         for node in nodes:
+            if node in loops:
+                loops[node].finish(values, Node.evaluate)
             if node not in values:
                 values[node] = node.evaluate([values[x] for x in node.inputs]) if node.inputs else node.array[None]
     return values
@@ -288,7 +316,7 @@ def evaluate(nodes: Sequence[Node], given: Mapping[Node, Array]) -> dict[Node, A
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """One call of a model. Output `next_X` is the state that input `X` receives on the following step."""
+    """One call of a model. If input `X` is declared as state, it receives output `next_X` on the following step."""
 
     stage: str
     inputs: tuple[Node, ...]
@@ -312,12 +340,17 @@ class Program:
     @cached_property
     def states(self) -> dict[Node, Node]:
         """Each state input, with the node that gives its next value."""
-        return {x: self.outputs[f"next_{x.name}"] for x in self.inputs if f"next_{x.name}" in self.outputs}
+        return {x: self.outputs[next_name(x.name)] for x in self.inputs if STATE in x.attributes}
+
+    @cached_property
+    def loops(self) -> dict[Node, Loop]:
+        """Each loop, under its `end_loop`."""
+        return find_loops(self.nodes, self.outputs.values())
 
     @cached_property
     def results(self) -> dict[str, Node]:
         """The outputs that are not state."""
-        following = {f"next_{x.name}" for x in self.states}
+        following = {next_name(x.name) for x in self.states}
         return {name: x for name, x in self.outputs.items() if name not in following}
 
     def rewrite(self, stage: str, rule: Callable[[Node, list[Node], Mapping[Node, Node]], Node | None]) -> Program:
@@ -328,3 +361,13 @@ class Program:
             with at(node.location):
                 new[node] = rule(node, operands, new) or node.on(operands)
         return Program(stage, tuple(new[x] for x in self.inputs), {k: new[x] for k, x in self.outputs.items()}, new)
+
+
+def with_states_by_name(program: Program) -> Program:
+    """Declares as state each input `X` for which there is an output `next_X`."""
+
+    def declared(node: Node, *_: object) -> Node | None:
+        is_state = node.op == INPUT and next_name(node.name) in program.outputs
+        return placeholder(node.name, node.type, node.proven, is_state) if is_state else None
+
+    return program.rewrite(program.stage, declared)

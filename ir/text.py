@@ -11,7 +11,7 @@ import lark
 import numpy as np
 
 from icosa.ir.errors import IRError, first_line
-from icosa.ir.graph import CONST, INPUT, Node, Program, at, build, constant, placeholder
+from icosa.ir.graph import CONST, INPUT, STATE, Node, Program, at, build, constant, placeholder
 from icosa.ir.ops import OPS, require
 from icosa.ir.types import F32, I32, ICOSIAN, Array, Location, Share, Type
 from icosa.ir.verify import verify
@@ -76,9 +76,10 @@ def print_program(program: Program) -> str:
         if node.op == CONST:
             values = f" = [{', '.join(map(_number, node.array.flat))}]" if _is_inline(node) else ""
             return f"const {operand(node)} : {node.type}{values}"
-        order = OPS[node.op].attributes if node.op in OPS else node.attributes
+        order = OPS[node.op].attributes if node.op in OPS else node.attributes.keys() - {STATE}
+        op = STATE if STATE in node.attributes else node.op
         attributes = ", ".join(f"{name} = {_attribute(node.attributes[name])}" for name in order)
-        parts = (node.op, ", ".join(map(operand, node.inputs)), attributes and f"{{{attributes}}}")
+        parts = (op, ", ".join(map(operand, node.inputs)), attributes and f"{{{attributes}}}")
         text = f"{operand(node)} = {' '.join(filter(None, parts))} : {node.type}"
         if (place := node.location) != Location():
             scope = f", {json.dumps(place.scope)}" if place.scope else ""
@@ -147,11 +148,11 @@ def _definition(tree: lark.Tree[Any], scope: Mapping[str, Node], weights: Weight
         return constant(np.reshape(data, type_.shape), name, type_.dtype)
     _, op, operands, attributes, _, location = fields
     with at(location):
-        if op == INPUT:
+        if op in (INPUT, STATE):
             bounds = attributes.pop("range", None)
             valid = bounds is None or (type(bounds) is tuple and len(bounds) == 2)
             require(valid and not operands and not attributes, "an input takes only {range = [low,high]}")
-            return placeholder(name, type_, bounds)
+            return placeholder(name, type_, bounds, op == STATE)
         node = build(str(op), [_operand(item, scope) for item in operands], attributes, name)
     require(node.type == type_, f"{op} gives {node.type}, not {type_}")
     return node

@@ -2,7 +2,8 @@
 
 from icosa.geometry import alphabet
 from icosa.ir.errors import IRError
-from icosa.ir.graph import CONST, INPUT, Node, Program, infer, prove
+from icosa.ir.graph import CONST, INPUT, STATE, Node, Program, infer, next_name, prove
+from icosa.ir.loops import find_loops
 from icosa.ir.ops import MAPS, require
 from icosa.ir.ports import EXPONENT, EXPONENT_RANGE
 from icosa.ir.types import F32, ICOSIAN, LIMIT
@@ -23,6 +24,9 @@ def verify(program: Program) -> None:
             fixed = node.inputs[1:] if node.attributes["route"] == "static" else node.inputs[1:2]
             require(all(x.op == CONST for x in fixed), f"{node.op} needs constant weights and a constant static route")
         defined.add(node)
+    find_loops(program.nodes, program.outputs.values())
+    for x in program.inputs:
+        require(STATE not in x.attributes or next_name(x.name) in program.outputs, f"nothing feeds state {x.name}")
     for state, following in program.states.items():
         require(state.type == following.type, f"state {state.name} is {state.type}, but its next is {following.type}")
 

@@ -101,6 +101,10 @@ def _table_reads(read: Node, index: Array) -> list[tuple[Node, Array]]:
     return [(table, tables), (x, inputs)]
 
 
+def _activation_products(node: Node, length: int) -> Finding:
+    return Finding("dense-contraction", f"it sums {length} products of two activations", (node.location,))
+
+
 def _sum(node: Node, threshold: Threshold, sources: Mapping[Node, Node]) -> Iterator[Finding]:
     length = node.inputs[0].shape[2] if node.op == "matmul" else node.inputs[0].size // node.size
     if node.op == "reduce_sum" and length > 1 and (found := table_sums.reach(node)):
@@ -116,7 +120,7 @@ def _sum(node: Node, threshold: Threshold, sources: Mapping[Node, Node]) -> Iter
     elif (squares and (node.op != "matmul" or node.shape[1:] == (1, 1))) or not (_varies(left) and _varies(right)):
         return
     elif a.op != CONST:
-        yield Finding("dense-contraction", f"it sums {length} products of two activations", (node.location,))
+        yield _activation_products(node, length)
     else:
         coordinates = np.unravel_index(right[0], b.shape)
         part, whole = (
@@ -134,5 +138,7 @@ def findings(program: Program, threshold: Threshold) -> Iterator[Finding]:
             for finding in _map(node, threshold) if node.op in MAPS else _sum(node, threshold, sources):
                 reported.add(node)
                 yield finding
+        elif node.op == "contract" and (length := node.inputs[0].shape[2]) > threshold.terms:
+            yield _activation_products(node, length)
     yield from long_sums.findings(program, threshold, reported)
     yield from shift_add.findings(program, threshold.terms)

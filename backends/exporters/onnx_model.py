@@ -10,7 +10,7 @@ from onnx import helper
 from icosa.backends.exporters.onnx_builder import INT32, Builder, Value, check_size
 from icosa.backends.exporters.onnx_primitives import Primitives
 from icosa.ir.artifact import TOKENIZER, Artifact
-from icosa.ir.graph import Node, Program
+from icosa.ir.graph import Node, Program, next_name
 from icosa.ir.ports import EXPONENT
 
 OPSET, IR_VERSION = 18, 8  # the first with BitwiseAnd
@@ -54,7 +54,7 @@ def _metadata(artifact: Artifact, outputs: Mapping[str, str]) -> dict[str, str]:
     records = {
         "inputs": _scales(inputs, {name: name for name in inputs}),
         "outputs": _scales(program.outputs, outputs),
-        "states": {x.name: outputs[f"next_{x.name}"] for x in program.states},
+        "states": {x.name: outputs[next_name(x.name)] for x in program.states},
         "manifest": artifact.manifest,
     }
     texts = {key: json.dumps(record) for key, record in records.items()} | {"program_sha256": artifact.program_hash}

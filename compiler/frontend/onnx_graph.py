@@ -32,7 +32,7 @@ from icosa.frontend.converters import CONVERTERS, Call, UnsupportedError, stand_
 from icosa.frontend.locations import locate
 from icosa.frontend.onnx_types import ElementTypes
 from icosa.ir.errors import IcosaError, IRError, first_line
-from icosa.ir.graph import Node, Program, at, constant, current_location
+from icosa.ir.graph import Node, Program, at, constant, current_location, next_name
 from icosa.ir.types import F32, Location, Shape, Type
 
 MAX_NESTING = 32
@@ -239,7 +239,10 @@ def import_model(model: onnx.ModelProto, shapes: Mapping[str, Shape], file: str,
     importer, inputs, operands = _Importer(model, file, folder), [], []
     for value in tensors.graph_inputs(model.graph):
         place = Location(file, 0, value.name)
-        x = importer.typed(tensors.input_node(value, shapes[value.name]), value.type.tensor_type.elem_type, place)
+        is_state = any(output.name == next_name(value.name) for output in model.graph.output)
+        x = importer.typed(
+            tensors.input_node(value, shapes[value.name], is_state), value.type.tensor_type.elem_type, place
+        )
         inputs.append(x)
         if not tensors.is_plain(value):
             with at(place):

@@ -12,7 +12,9 @@ from icosa.frontend.converters import CONVERTERS, Call, UnsupportedError, conver
 from icosa.frontend.onnx_arithmetic import as_type
 from icosa.ir import build
 from icosa.ir.graph import Node, constant, make
-from icosa.ir.types import I32, Type
+from icosa.ir.types import I32, Shape, Type
+
+_MOST_WRITES = 256  # at run-time indices, in one op
 
 CONVERTERS.update(
     {
@@ -178,16 +180,21 @@ def _gather_elements(call: Call) -> Node:
     return make("take_along", x, index, axis=axis)
 
 
+def _flat_index(index: Node, shape: Shape) -> Node:
+    """Coordinates on the last axis of `index`, as one index into that many leading axes of `shape`."""
+    depth = index.shape[-1]
+    flat, *others = (build.take(index, np.array(axis), len(index.shape) - 1) for axis in range(depth))
+    for coordinate, size in zip(others, shape[1:depth], strict=True):
+        flat = flat * size + coordinate + (coordinate < 0) * size
+    return flat
+
+
 @converts("GatherND")
 def _gather_nd(call: Call) -> Node:
     x, index = call[0], call[1]
     if call.get("batch_dims"):
         raise UnsupportedError("batch_dims")
-    depth = index.shape[-1]
-    flat, *others = (build.take(index, np.array(axis), len(index.shape) - 1) for axis in range(depth))
-    for coordinate, size in zip(others, x.shape[1:depth], strict=True):
-        flat = flat * size + coordinate + (coordinate < 0) * size
-    return build.take(build.reshape(x, -1, *x.shape[depth:]), flat)
+    return build.take(build.reshape(x, -1, *x.shape[index.shape[-1] :]), _flat_index(index, x.shape))
 
 
 def _overwrite(x: Node, updates: Node, places: Any) -> Node:
@@ -199,9 +206,31 @@ def _overwrite(x: Node, updates: Node, places: Any) -> Node:
 
 @converts("ScatterND")
 def _scatter_nd(call: Call) -> Node:
-    if call[1].data is None or call.get("reduction", "none") != "none":
-        raise UnsupportedError("a reduction, or indices that depend on the data")
-    return _overwrite(call[0], call[2], tuple(np.moveaxis(call[1].array, -1, 0)))
+    x, index, updates = call[0], call[1], call[2]
+    if call.get("reduction", "none") != "none":
+        raise UnsupportedError("a reduction")
+    if index.data is not None:
+        return _overwrite(x, updates, tuple(np.moveaxis(index.array, -1, 0)))
+    places, row_shape = build.reshape(_flat_index(index, x.shape), -1), x.shape[index.shape[-1] :]
+    if places.size > _MOST_WRITES:
+        raise UnsupportedError(f"over {_MOST_WRITES} indices that depend on the data")
+    table, rows = build.reshape(x, -1, *row_shape), build.reshape(updates, -1, *row_shape)
+    for n in range(places.size):
+        table = make("update", table, build.sliced(rows, 0, n, n + 1), build.take(places, np.array(n)), axis=0)
+    return build.reshape(table, *x.shape)
+
+
+@converts("TensorScatter")
+def _tensor_scatter(call: Call) -> Node:
+    """A key-value cache's write: each row of the batch has its own start."""
+    cache, rows, axis = call[0], call[1], call.axis(-2)
+    if call.get("mode", "linear") != "linear" or axis == 0:
+        raise UnsupportedError("a circular cache, or a write along the batch")
+    starts = call.optional(2) or constant(np.zeros(cache.shape[0], np.int64))
+    parts = [(build.sliced(cache, 0, n, n + 1), build.sliced(rows, 0, n, n + 1)) for n in range(cache.shape[0])]
+    return build.concat(
+        [make("update", *pair, build.take(starts, np.array(n)), axis=axis) for n, pair in enumerate(parts)], 0
+    )
 
 
 def _one_hot(index: Node, depth: int, axis: int, negative_from_end: bool = True) -> Node:
@@ -226,6 +255,8 @@ def _scatter_elements(call: Call) -> Node:
     others_match = all(a == axis or m == n for a, (m, n) in enumerate(zip(x.shape, index.shape, strict=True)))
     if call.get("reduction", "none") != "none" or not others_match:
         raise UnsupportedError("a reduction, or indices that do not span the other axes")
+    if index.shape[axis] == 1 and (place := build.single_value(index)):
+        return make("update", x, updates, place, axis=axis)
     # The last update of each place, counted from 1, or 0 where there is none.
     hits = _one_hot(index, x.shape[axis], axis)
     order = np.arange(1, index.shape[axis] + 1).reshape(-1, *(1,) * (len(x.shape) - axis - 1))

@@ -15,7 +15,7 @@ from icosa.frontend.onnx_graph import Imported, import_model
 from icosa.frontend.tensors import declared_shape, graph_inputs
 from icosa.ir import files
 from icosa.ir.errors import IcosaError, first_line
-from icosa.ir.graph import Program
+from icosa.ir.graph import Program, with_states_by_name
 from icosa.ir.text import parse_program
 from icosa.ir.types import Array, Shape
 
@@ -121,7 +121,7 @@ def open_source(model: Any, example_inputs: Any = None, factory: str | None = No
     if suffix in IR_SUFFIXES:
         text = files.read_text(path)
         try:
-            return Source(path.name, parse_program(text))
+            return Source(path.name, with_states_by_name(parse_program(text)))
         except IcosaError as error:
             raise IcosaError(f"{path}: {error}") from None
     raise IcosaError(

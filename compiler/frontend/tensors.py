@@ -53,12 +53,13 @@ def graph_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
     return [value for value in graph.input if value.name not in weights]
 
 
-def input_node(value: onnx.ValueInfoProto, shape: Shape) -> Node:
+def input_node(value: onnx.ValueInfoProto, shape: Shape, is_state: bool) -> Node:
     kind = value.type.tensor_type.elem_type
     if ir_dtype(kind) == F32:
-        return placeholder(value.name, Type(F32, shape))
+        return placeholder(value.name, Type(F32, shape), is_state=is_state)
     low, high = integer_range(kind)
-    return placeholder(value.name, Type(I32, shape), (max(low, -INTEGER_INPUT_LIMIT), min(high, INTEGER_INPUT_LIMIT)))
+    bounds = max(low, -INTEGER_INPUT_LIMIT), min(high, INTEGER_INPUT_LIMIT)
+    return placeholder(value.name, Type(I32, shape), bounds, is_state)
 
 
 def read_array(tensor: TensorProto, folder: Path) -> Array:

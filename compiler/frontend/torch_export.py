@@ -19,6 +19,7 @@ from icosa import nn
 from icosa.frontend.locations import SCOPES
 from icosa.frontend.source import Source, Trial
 from icosa.ir.errors import IcosaError, first_line
+from icosa.ir.graph import next_name
 from icosa.measure.dependence import row_fault
 from icosa.nn.base import Stateful
 from icosa.nn.weights import matched, read_weights
@@ -199,7 +200,7 @@ def export_module(module: Any, examples: Any = None, dynamic_batch: bool = True)
             ((first, x),) = inputs.items()
             x = x[:, 0] if x.ndim > 1 + x.is_floating_point() else x  # one position of a sequence
             states = {f"state_{i}": state for i, state in enumerate(step.zero_states(len(x)))}
-            module, inputs, outputs = step, {first: x, **states}, ["output", *(f"next_{name}" for name in states)]
+            module, inputs, outputs = step, {first: x, **states}, ["output", *(next_name(name) for name in states)]
         program = (_trace if dynamic_batch else torch.export.export)(module, tuple(inputs.values()))
         model: onnx.ModelProto = _to_onnx(program, list(inputs), outputs)
         if isinstance(module, nn.Step | Wrapper):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -118,6 +119,18 @@ def multiply(a: Scaled, b: Scaled, precision: Precision = FULL) -> Scaled:
     a = a.ready(_PRODUCT_SLACK - 1, may_share=True) if a.rough and precision.may_share else _ready(a, precision)
     m = make("product", a.m, _leading_bits(b.normal.m, precision.bits), shift=precision.bits)
     return Scaled(m, offset(a.e + b.normal.e, WIDTH), a.slack + 1, a.rough)
+
+
+def matrix_product(a: Scaled, b: Scaled, precision: Precision = FULL) -> Scaled:
+    """`[g, m, k]` with `[g, k, n]`. Machine code works along n, so the longer of m and n is put there."""
+    if a.m.shape[1] > b.m.shape[2]:
+        flipped = partial(Scaled.moved, move=lambda part: build.transpose(part, 0, 2, 1))
+        return flipped(matrix_product(flipped(b), flipped(a), precision))
+    a, b = a.normal, b.normal
+    exponents = [build.broadcast(x.e, x.m.shape) for x in (a, b)]
+    top, drop = make("contract_max", *exponents), (a.m.shape[2] - 1).bit_length()
+    m = make("contract", _leading_bits(a.m, precision.bits), b.m, *exponents, top, shift=precision.bits, drop=drop)
+    return Scaled(m, offset(top, WIDTH + drop), UNKNOWN)
 
 
 def _long_total(x: Scaled, axes: Sequence[int], precision: Precision) -> Scaled:

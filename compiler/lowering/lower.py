@@ -1,6 +1,7 @@
 """Lowers float IR to the served program, and records each place where the two differ in kind."""
 
 import math
+from collections import ChainMap
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -12,13 +13,15 @@ from icosa.geometry.snap import SnappedMap
 from icosa.ir import build, ports
 from icosa.ir.chains import Chain, chain_sources
 from icosa.ir.errors import IcosaError
-from icosa.ir.graph import CONST, INPUT, Node, Program, at, constant, make, placeholder
+from icosa.ir.graph import CONST, INPUT, Node, Program, at, constant, make, next_name, placeholder
 from icosa.ir.types import F32, I32, LIMIT, Type
 from icosa.ir.verify import SERVED
 from icosa.lowering import arithmetic, functions, obstacles, ordering, scaled, tables
 from icosa.lowering.chains import cancellation, is_function
+from icosa.lowering.loops import LoopLowering
 from icosa.lowering.maps import lower_map
 from icosa.lowering.precision import FULL, Precision, Precisions
+from icosa.lowering.prepare import prepare
 from icosa.lowering.scaled import Scaled
 from icosa.passes.simplify import simplify
 
@@ -30,22 +33,6 @@ _EMBEDDING_BITS = 15  # of the magnitude of its entries
 class Lowered:
     program: Program = field(init=False)
     gaps: list[dict[str, Any]] = field(default_factory=list)
-
-
-def _prepare(program: Program) -> Program:
-    """Spells quotients and matrix products elementwise, so that a reciprocal can join the chain before it."""
-    sources = chain_sources(program)
-
-    def rule(node: Node, operands: list[Node], _: Mapping[Node, Node]) -> Node | None:
-        if node.op == "div" and node not in sources and operands[1].data is None:
-            return operands[0] * (1 / operands[1])
-        if node.op == "matmul":
-            a, b = operands[0], build.transpose(operands[1], 0, 2, 1)
-            products = build.reshape(a, *a.shape[:2], 1, -1) * build.reshape(b, b.shape[0], 1, *b.shape[1:])
-            return build.reshape(build.reduce_sum(products, [3]), *node.shape)
-        return None
-
-    return program.rewrite(program.stage, rule)
 
 
 def _without_probes(program: Program) -> Program:
@@ -70,6 +57,7 @@ class _Lowering:
         self.integers: dict[Node, Node] = {}
         self.inputs: list[Node] = []
         self.saturated: dict[str, Node] = {}
+        self.loops = LoopLowering(program)
         self.fitted: dict[Hashable, tables.Table | None] = {}
         self.probed, self.model = probed, _without_probes(program) if probed else program
         self.precisions, self.sources = Precisions(self.model), chain_sources(program)
@@ -86,9 +74,10 @@ class _Lowering:
             with at(node.location):
                 outputs.update(self.output(name, node))
         if self.saturated:
-            count = placeholder(ports.SATURATED, Type(I32, ()), (0, LIMIT))
+            self.saturated = {name: self.loops.summed_over_turns(x) for name, x in self.saturated.items()}
+            count = placeholder(ports.SATURATED, Type(I32, ()), (0, LIMIT), is_state=True)
             self.inputs.append(count)
-            outputs[f"next_{count.name}"] = reduce(
+            outputs[next_name(count.name)] = reduce(
                 lambda a, b: build.minimum(a + b, LIMIT), self.saturated.values(), count
             )
         outputs |= self.saturated if self.probed else {}
@@ -154,11 +143,12 @@ class _Lowering:
             self.count(1 - make("equal", inside, x))
         return inside
 
-    def index(self, node: Node, size: int) -> Node:
+    def index(self, node: Node, size: int, rows: int = 1) -> Node:
+        """The node's last operand, kept where that many rows fit from it on. A negative one counts from the end."""
         index = self.integers[node.inputs[-1]]
         if index.bounds[0] < 0:
             index = build.select(index < 0, index + size, index)
-        return self.clamped(index, 0, size - 1, node, "an index")
+        return self.clamped(index, 0, size - rows, node, "an index")
 
     def function(self, node: Node, *x: Scaled) -> Scaled:
         self.record("table", node, f"the function {node.op}", functions.ERROR)
@@ -178,6 +168,12 @@ class _Lowering:
             return self.map(node)
         if node.op in ("take", "take_along"):
             return self.read(node)
+        if node.op == "update":
+            return self.write(node)
+        if node.op in ("loop", "carry", "end_loop", "after"):
+            return self.loops.lower(
+                node, ChainMap[Node, Any](self.floats, self.integers), list(self.saturated.values())
+            )
         if node.inputs[-1].dtype == F32:
             return self.float_op(node, precision, *(self.floats[x] for x in node.inputs if x.dtype == F32))
         return self.integer_op(node, *(self.integers[x] for x in node.inputs))
@@ -185,13 +181,15 @@ class _Lowering:
     def input(self, node: Node) -> Scaled | Node:
         if node.name.endswith((ports.EXPONENT, ports.SATURATED)):
             raise IcosaError(f"input {node.name} ends in a suffix that the served program uses: rename it")
+        is_state = node in self.program.states
         if node.dtype != F32:
-            self.inputs.append(placeholder(node.name, node.type, obstacles.input_range(self.program, node)))
+            self.inputs.append(placeholder(node.name, node.type, obstacles.input_range(self.program, node), is_state))
             return self.inputs[-1]
-        m = placeholder(node.name, Type(I32, node.shape), (-LIMIT, LIMIT))
         by_rows = ports.exponent_shape(node.shape)
-        shares = node not in self.program.states and _only_maps_read(self.model, node, node.size // math.prod(by_rows))
-        e = placeholder(node.name + ports.EXPONENT, Type(I32, by_rows if shares else node.shape), ports.EXPONENT_RANGE)
+        shares = not is_state and _only_maps_read(self.model, node, node.size // math.prod(by_rows))
+        exponent_type = Type(I32, by_rows if shares else node.shape)
+        m = placeholder(node.name, Type(I32, node.shape), (-LIMIT, LIMIT), is_state)
+        e = placeholder(node.name + ports.EXPONENT, exponent_type, ports.EXPONENT_RANGE, is_state)
         self.inputs += [m, e]
         return Scaled(m, e, scaled.UNKNOWN, rough=shares)
 
@@ -220,6 +218,15 @@ class _Lowering:
         rows = Scaled.constant(x.array, x.name, _EMBEDDING_BITS, [n for n in range(len(x.shape)) if n != axis])
         return Scaled.of_integers(build.take(rows.m, index, axis), build.take(rows.e, index, axis), 0, rough=True)
 
+    def write(self, node: Node) -> Scaled | Node:
+        (table, rows, _), axis = node.inputs, node.attributes["axis"]
+        start = self.index(node, table.shape[axis], rows.shape[axis])
+        if node.dtype != F32:
+            return make("update", self.integers[table], self.integers[rows], start, axis=axis)
+        old, new = self.floats[table].stored(), self.floats[rows].stored()
+        m, e = (make("update", *pair, start, axis=axis) for pair in zip(old, new, strict=True))
+        return Scaled(m, e, scaled.UNKNOWN)
+
     def float_op(self, node: Node, precision: Precision, *x: Scaled) -> Scaled | Node:
         if is_function(node):
             return self.function(node, *x)
@@ -243,6 +250,8 @@ class _Lowering:
             case "div":
                 with np.errstate(divide="ignore"):
                     return arithmetic.times_constant(x[0], 1 / node.inputs[1].array.astype(np.float64), precision)
+            case "matmul":
+                return arithmetic.matrix_product(x[0], x[1], precision)
             case "floor":
                 return ordering.floor(x[0])
             case "to_int":
@@ -266,16 +275,17 @@ class _Lowering:
     def output(self, name: str, node: Node) -> dict[str, Node]:
         if name.endswith((ports.EXPONENT, ports.SATURATED)):
             raise IcosaError(f"output {name} ends in a suffix that the served program uses: rename it")
-        state = next((x for x in self.program.states if f"next_{x.name}" == name), None)
+        state = next((x for x in self.program.states if next_name(x.name) == name), None)
         if node.dtype != F32:
             y = self.integers[node]
             return {name: self.clamped(y, *self.integers[state].bounds, node, f"state {state.name}") if state else y}
         x = self.floats[node]
         if not state and (x.shares_exponents or self.is_sampled(name)):
-            x, shape = x.normalised(ports.row_axes(node.shape)), ports.exponent_shape(node.shape)
+            x = x.normalised(ports.row_axes(node.shape))
+            m, e = x.m, build.broadcast(build.clamp(x.e, *ports.EXPONENT_RANGE), ports.exponent_shape(node.shape))
         else:
-            x, shape = x if state else x.normal, node.shape
-        return {name: x.m, name + ports.EXPONENT: build.broadcast(build.clamp(x.e, *ports.EXPONENT_RANGE), shape)}
+            m, e = (x if state else x.normal).stored()
+        return {name: m, name + ports.EXPONENT: e}
 
     def is_sampled(self, name: str) -> bool:
         """Whether an output holds a language model's weights, which the sampler sums as integers."""
@@ -292,4 +302,4 @@ def lower(program: Program, snaps: Mapping[Node, SnappedMap], activations: str, 
     `snaps` holds each map's weights. With `count_each`, the values that gap n clamps are counted in an output,
     and outputs whose names start with a dot are probes, which change nothing about how the rest is served.
     """
-    return _Lowering(_prepare(program), snaps, activations, count_each).run()
+    return _Lowering(prepare(program), snaps, activations, count_each).run()

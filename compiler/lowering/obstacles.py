@@ -6,6 +6,7 @@ from typing import Any
 from icosa.ir.errors import IRError
 from icosa.ir.graph import CONST, INPUT, Node, Program, constant, current_location, make, placeholder, prove
 from icosa.ir.ops import OPS, magnitude
+from icosa.ir.ops.declaration import hull
 from icosa.ir.types import F32, LIMIT, Bounds
 
 TRUNCATION_LIMIT = 1 << 24  # a float that becomes an integer is kept within this
@@ -22,6 +23,9 @@ def input_range(program: Program, node: Node) -> Bounds:
                 pending.append(user)
             elif user.op in ("take", "take_along") and user.inputs[1] is value:
                 low, high = max(low, 0), min(high, user.inputs[0].shape[user.attributes["axis"]] - 1)
+            elif user.op == "update" and user.inputs[2] is value:
+                table, rows = (x.shape[user.attributes["axis"]] for x in user.inputs[:2])
+                low, high = max(low, 0), min(high, table - rows)
     return low, high
 
 
@@ -62,6 +66,8 @@ def _ranged(program: Program, node: Node, integers: dict[Node, Node]) -> Node:
     if node.op == CONST and node.data is not None:
         return integer_constant(node)
     if node.inputs and node.op != "opaque" and all(x.dtype != F32 for x in node.inputs):
+        if node.op == "update":
+            return placeholder("", node.type, hull([integers[x].bounds for x in node.inputs[:2]]))
         if node.op not in ("take", "take_along"):
             return _proved_op(node.op, [integers[x] for x in node.inputs], node.attributes)
         return placeholder("", node.type, integers[node.inputs[0]].bounds)

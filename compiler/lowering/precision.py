@@ -63,6 +63,11 @@ def _upstream(program: Program, seeds: Iterable[Node], passes: Callable[[Node], 
     return found
 
 
+def _recurrences(program: Program) -> dict[Node, Node]:
+    """Each state and each loop's carry, with its next value."""
+    return program.states | {old: new for loop in program.loops.values() for old, new in loop.carried.items()}
+
+
 def _maps(program: Program) -> list[Node]:
     return [node for node in program.nodes if node.op == "quaternion_map"]
 
@@ -115,17 +120,21 @@ def _adds_large_offset(node: Node) -> bool:
 
 def _noisy(program: Program, sources: set[Node]) -> set[Node]:
     """A product is noisy if either factor is, and anything else if all of its operands are."""
-    states, count = set[Node](), -1
+    recurrences, states, count = _recurrences(program), set[Node](), -1
     while count < len(states):  # at first, every state that a source can reach
         count, reached = len(states), _downstream(program, sources | states, lambda _: True)
-        states = {state for state, following in program.states.items() if following in reached}
+        states = {state for state, following in recurrences.items() if following in reached}
     while True:
         noisy = sources | states
         for node in program.nodes:
             operands = [x in noisy for x in _variables(node)]
-            if any(operands) and (all(operands) or node.op in ("mul", "div")) and not _adds_large_offset(node):
+            if (
+                any(operands)
+                and (all(operands) or node.op in ("mul", "div", "matmul"))
+                and not _adds_large_offset(node)
+            ):
                 noisy.add(node)
-        if not (exact := {state for state in states if program.states[state] not in noisy}):
+        if not (exact := {state for state in states if recurrences[state] not in noisy}):
             return noisy
         states -= exact
 
@@ -133,23 +142,23 @@ def _noisy(program: Program, sources: set[Node]) -> set[Node]:
 def _feedback(program: Program) -> set[Node]:
     """The nodes on a path from a state to its own next value."""
     found: set[Node] = set()
-    for state, following in program.states.items():
+    for state, following in _recurrences(program).items():
         found |= _downstream(program, [state], set(ancestors([following])).__contains__)
     return found
 
 
 def _decays(program: Program, feedback: set[Node]) -> set[Node]:
     """Products with state itself, and their factors. One near 1 sets a time constant by its last bits."""
-    kept = _downstream(program, program.states, _moves)
+    kept = _downstream(program, _recurrences(program), _moves)
     products = (node for node in feedback if node.op == "mul" and not kept.isdisjoint(node.inputs))
     return _upstream(program, products, lambda node: node.elementwise or _moves(node))
 
 
 def _cancelling(program: Program) -> set[Node]:
     """What leads to a difference of two products, of which one is summed, as in E[x^2] - E[x]^2."""
-    products = [node for node in program.nodes if node.op == "mul" and len(_variables(node)) == 2]
+    products = [node for node in program.nodes if node.op in ("mul", "matmul") and len(_variables(node)) == 2]
     with_product = _downstream(program, products, _is_linear)
-    with_sum = _downstream(program, (node for node in with_product if node.op == "reduce_sum"), _is_linear)
+    with_sum = _downstream(program, (node for node in with_product if node.op in ("reduce_sum", "matmul")), _is_linear)
     differences = (
         node
         for node in program.nodes

@@ -137,6 +137,10 @@ class Scaled:
             return self
         return self.normalised(ports.row_axes(self.m.shape)) if may_share and self.shares_exponents else self.normal
 
+    def stored(self) -> tuple[Node, Node]:
+        """The integers, and an exponent for each within the range that state and ports allow."""
+        return self.m, build.broadcast(build.clamp(self.e, *ports.EXPONENT_RANGE), self.m.shape)
+
     def doubled(self, times: int) -> Scaled:
         """The values times 2^`times`."""
         return replace(self, e=offset(self.e, times), values=None)

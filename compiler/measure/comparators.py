@@ -9,7 +9,7 @@ import onnx
 
 from icosa.frontend.tensors import graph_inputs, numpy_type
 from icosa.ir.errors import IcosaError, first_line
-from icosa.ir.graph import Program, evaluate
+from icosa.ir.graph import Program, evaluate, next_name
 from icosa.ir.types import F32, Array, Bounds
 from icosa.measure import batches
 from icosa.measure.dependence import place_fault
@@ -29,7 +29,7 @@ class UnavailableError(Exception):
 def drive(program: Program, step: Step, inputs: Mapping[str, Array]) -> Arrays:
     """Every output of `step` that is not state, as float32 or int64."""
     steps, streams = next(iter(inputs.values())).shape[:2]
-    following = {f"next_{x.name}": x for x in program.states}
+    following = {next_name(x.name): x for x in program.states}
     results: Arrays = {}
     batch = max(1, min(_BATCH, _VALUES // sum(node.size for node in program.nodes if node.data is None)))
     for start in range(0, streams, batch):

@@ -9,10 +9,12 @@ from functools import cache, partial, reduce
 
 import numpy as np
 
-from icosa.ir.graph import Node, Program, ancestors, evaluate
+from icosa.ir.graph import Node, Program, ancestors, evaluate, next_name
+from icosa.ir.loop_building import with_first_turns
 from icosa.ir.types import F32, Array
 from icosa.measure.evaluation import walk
 
+_TURNS = 3  # of a loop: enough to show what each turn mixes, and what it passes on
 _COMPARED_VALUES = 1024  # larger constants are weights, which the size of the batch does not change
 _FOLDING_ERROR = 1e-5  # a constant that is folded for more rows may be summed in another order
 
@@ -86,6 +88,14 @@ class _Dependence:
                 bits = bits | node.evaluate([table, places.clip(-size, size - 1)[None]])
         return np.asarray(bits)
 
+    def _write(self, node: Node, table: Array, rows: Array, start: Array) -> Array:
+        """The rows that a write can reach depend on what it writes, and on where."""
+        last = node.shape[node.attributes["axis"]] - node.inputs[1].shape[node.attributes["axis"]]
+        written, bits = rows | start & (1 << self.rows) - 1, table
+        for place in _plausible_indices(node.inputs[2]):
+            bits = bits | node.evaluate([table, written, place.clip(0, last)[None]])
+        return bits
+
     def _bits(self, node: Node, operands: list[Array]) -> Array:
         if not node.inputs:
             return self._leaf(node)
@@ -98,6 +108,8 @@ class _Dependence:
                 return node.evaluate(operands)
             case "take" | "take_along":
                 return self._read(node, *operands)
+            case "update":
+                return self._write(node, *operands)
             case "reduce_sum" | "reduce_max":
                 return _joined(operands[0][0], *node.attributes["axes"])
             case "top_k":
@@ -118,8 +130,8 @@ def row_fault(single: Program, batch: Program, rows: int, batched: Container[str
     """
     dependence = _Dependence(rows, batched, single)
     # A state that has no batch axis makes the rows consecutive steps.
-    shared_states = {f"next_{x.name}" for x in single.states if x.name not in batched}
-    for name, bits in walk(batch, dependence).items():
+    shared_states = {next_name(x.name) for x in single.states if x.name not in batched}
+    for name, bits in walk(with_first_turns(batch, _TURNS), dependence).items():
         size = single.outputs[name].size
         if name in shared_states or (bits.size == size and not bits.any()):
             continue

@@ -7,6 +7,7 @@ import numpy as np
 
 from icosa.ir import build
 from icosa.ir.graph import Node, Program
+from icosa.ir.loop_building import with_turns_collected
 from icosa.ir.types import Array
 from icosa.measure.choices import choices
 from icosa.measure.rows import Rows
@@ -42,7 +43,7 @@ def probed(program: Program, input_rows: int | None = None) -> tuple[Program, li
             if name:
                 kept = np.linspace(0, x.shape[0] - 1, min(input_rows or x.shape[0], x.shape[0])).astype(np.int64)
                 outputs[name] = x if len(kept) == x.shape[0] else build.take(x, kept)
-    return Program(program.stage, program.inputs, outputs), probes
+    return with_turns_collected(Program(program.stage, program.inputs, outputs)), probes
 
 
 def affordable(rows: Rows, program: Program, most_rows: int, most_values: int, short: int | None = None) -> Rows:
