@@ -33,6 +33,12 @@ def spread(monkeypatch, tmp_path):
     monkeypatch.setattr(device, "WIDE_ELEMENTS", 200)
 
 
+@pytest.fixture(params=["block", "cluster"])
+def small_steps(request, monkeypatch, spread):
+    """The wide schedule, with the steps between the wide ones on each machine that can take them."""
+    monkeypatch.setattr(device, "CLUSTER_OPERATIONS", 0 if request.param == "cluster" else 1 << 30)
+
+
 def launches(path):
     return targets.build(Artifact.load(path).program, targets.TARGETS["sm_90"]).launches
 
@@ -52,16 +58,47 @@ def test_the_compiler_chooses_the_schedule(artifact, tmp_path):
     assert [launch.blocks for launch in wide] == [1, 32, 1]
 
 
-@pytest.mark.parametrize("wide", [False, True])
-def test_streams_of_unequal_length(artifact, gpu, wide, request):
-    if wide:
-        request.getfixturevalue("spread")
-        assert len(launches(artifact)) > 5
+@pytest.mark.parametrize(("architecture", "blocks"), [("sm_89", 1), ("sm_90", 8), ("sm_121", 8)])
+def test_long_rows_take_a_cluster_where_there_are_clusters(tmp_path, architecture, blocks):
+    path = served(tmp_path / "m.icosa", nn.RoutedLinear(8192, 256))
+    first, *_ = targets.build(Artifact.load(path).program, targets.gpu_target(architecture)).launches
+    assert first.blocks == blocks
+
+
+def assert_generates_as_the_reference(artifact):
     prompts = [[1, 2, 3, 4], [9], [7, 7]]
     session, reference = icosa.load(artifact, "cuda"), icosa.load(artifact, "reference")
     assert session.generate(prompts, 2, seed=5) == [reference.generate(x, 2, 5 + n) for n, x in enumerate(prompts)]
     assert session.generate([3], 2) == reference.generate([3], 2)
     np.testing.assert_equal(session.save_state(), reference.save_state())
+
+
+def test_narrow_streams_of_unequal_length(artifact, gpu):
+    assert_generates_as_the_reference(artifact)
+
+
+def test_wide_streams_of_unequal_length(artifact, gpu, small_steps):
+    assert len(launches(artifact)) > 5
+    assert_generates_as_the_reference(artifact)
+
+
+def test_a_card_without_clusters_gives_the_same_integers(artifact, spread, monkeypatch):
+    SimulatedGpu(monkeypatch, capability=(8, 0))
+    assert icosa.load(artifact, "cuda").generate([3], 2, 1) == icosa.load(artifact, "reference").generate([3], 2, 1)
+
+
+def test_a_graph_holds_several_steps(tmp_path, rng, gpu, small_steps, monkeypatch):
+    """Each call takes two graphs of three steps, and then one of a single step."""
+
+    def forward(m, push, x):
+        return {"y": x + push, "next_x": m.map(x + push)}
+
+    path = served(tmp_path / "m.icosa", Module(forward, map=nn.RoutedLinear(64, 64)), *torch.zeros(2, 2, 64))
+    monkeypatch.setattr(engine, "_GRAPH_KERNELS", 3 * (len(launches(path)) - 1))
+    session, reference = icosa.load(path, "cuda"), icosa.load(path, "reference")
+    for pushes in rng.normal(size=(2, 7, 64)):
+        np.testing.assert_equal(session.run({"push": pushes}), reference.run({"push": pushes}))
+    assert gpu is None or (gpu.calls["cuGraphInstantiate"], gpu.calls["cuGraphLaunch"]) == (2, 6)
 
 
 def test_no_token_makes_a_round_trip(artifact, spread, monkeypatch):
@@ -89,7 +126,7 @@ def convolution(m, x):
         (lambda: Module(convolution, conv=torch.nn.Conv2d(4, 8, 2)), (4, 7, 7), {}),
     ],
 )
-def test_the_wide_schedule_gives_the_references_integers(tmp_path, gpu, spread, model, shape, options):
+def test_the_wide_schedule_gives_the_references_integers(tmp_path, gpu, small_steps, model, shape, options):
     x = torch.randn(2, *shape)
     path = served(tmp_path / "m.icosa", model(), x, **options)
     assert max(launch.blocks * launch.rows for launch in launches(path)) > 1 or options
@@ -106,14 +143,21 @@ def test_streams_that_outgrow_shared_memory_are_served_in_waves(tmp_path, rng, g
 def test_a_static_map_has_no_bank_conflicts_and_wastes_no_sector(tmp_path, monkeypatch):
     gpu = SimulatedGpu(monkeypatch)
     gpu.counts = counts = Counter()
-    icosa.load(served(tmp_path / "m.icosa", nn.RoutedLinear(256, 512)), "cuda").run({"x": np.ones((1, 256))})
+    icosa.load(served(tmp_path / "m.icosa", nn.RoutedLinear(256, 2048)), "cuda").run({"x": np.ones((1, 256))})
     for access in (("shared", "load", 8), ("shared", "store", 8), ("global", "load", 16)):
         assert counts[*access, "cost"] == counts[*access, "least"] > 0
-    assert counts["global", "load", 16, "cost"] * 32 == 4 * 128 * 16
+    assert counts["global", "load", 16, "cost"] * 32 == 4 * 512 * 16
+
+
+def test_a_small_map_reads_its_parts_without_bank_conflicts(tmp_path, monkeypatch):
+    gpu = SimulatedGpu(monkeypatch)
+    gpu.counts = counts = Counter()
+    icosa.load(served(tmp_path / "m.icosa", nn.RoutedLinear(64, 256, 1)), "cuda").run({"x": np.ones((1, 64))})
+    assert counts["shared", "load", 8, "cost"] == counts["shared", "load", 8, "least"] > 6 * 64
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_120"])
-def test_no_kernel_spills(artifact, spread, architecture):
+def test_no_kernel_spills(artifact, small_steps, architecture):
     binary = targets.build(Artifact.load(artifact).program, targets.TARGETS[architecture])
     text = nvidia.disassemble(nvidia.assemble(binary.code, architecture))
     assert "LDG.E.128" in text

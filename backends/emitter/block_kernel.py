@@ -1,17 +1,20 @@
 """The memory-table kernel as a CUDA thread block runs it, with its tables in shared memory."""
 
-from icosa.backends.emitter.code import Memory, Value
+from collections.abc import Callable
+from dataclasses import replace
+
+from icosa.backends.emitter.code import Code, Memory, Value, joined
+from icosa.backends.emitter.direct_kernel import DirectKernel
 from icosa.backends.emitter.machine import Machine
-from icosa.backends.emitter.maps import AddConstant, Row, blocks_read
-from icosa.backends.emitter.nvptx import THREADS, shared_array
-from icosa.backends.emitter.packed import COSETS, Locate, PackedKernel, coset_coordinates, multiples
+from icosa.backends.emitter.maps import AddConstant, MapKernel, Row, blocks_read
+from icosa.backends.emitter.nvptx import TABLE_BYTES, THREADS, Grid, shared_array, table_memory
+from icosa.backends.emitter.packed import COSETS, Locate, Operands, PackedKernel, coset_coordinates, multiples
 from icosa.ir.graph import Node
 from icosa.ir.types import Array
 
 WIDE_BLOCKS = 1 << 15  # a map with fewer takes one block less time than a launch
-_TABLE_BYTES = 33_408  # two tasks
 _MULTIPLES, _PLANE_WORDS = 9, 128  # a plane holds one multiple of every input component of two tasks
-SLAB, MOST_SHARES = THREADS, 4
+_MOST_SHARES = 4  # each then takes the four blocks of one load
 
 
 def _look_up(nibbles: Array, index: Value) -> Value:
@@ -25,16 +28,15 @@ class BlockKernel(PackedKernel):
 
     slots = 16
 
-    def __init__(self, node: Node, _: int = 1) -> None:
-        wide = blocks_read(node) >= WIDE_BLOCKS
-        super().__init__(node, SLAB if wide else None, 1 if wide else 2, skewed=True)
-        assert 4 * self.scratch_size <= _TABLE_BYTES
+    def __init__(self, node: Node, slab: int | None = None, together: int = 2) -> None:
+        super().__init__(node, slab, together, skewed=True)
+        assert 4 * self.scratch_size <= TABLE_BYTES
         self.scratch_size = 0
-        while self.shares < MOST_SHARES and 2 * self.shares * self.together * self.width <= THREADS:
+        while self.shares < _MOST_SHARES and 2 * self.shares * self.together * self.width <= THREADS:
             self.shares *= 2
 
     def tables(self, machine: Machine, row: Row) -> Memory:
-        return shared_array(machine.code, "tables", _TABLE_BYTES)
+        return table_memory(machine.code)
 
     def build_tables(self, machine: Machine, constant: AddConstant, locate: Locate) -> None:
         """Scales each input once, so that a coset is the sum of four reads."""
@@ -42,8 +44,7 @@ class BlockKernel(PackedKernel):
         planes = shared_array(code, "multiples", 4 * _MULTIPLES * _PLANE_WORDS)
 
         def scale(item: Value, _: int) -> None:
-            x, _table = locate(item >> 2)
-            for plane, value in enumerate(multiples(x.load(item & 3))):
+            for plane, value in enumerate(multiples(self.input_block(locate, item).load(item & 3))):
                 planes.store(item + plane * _PLANE_WORDS, value)
 
         def build(item: Value, _: int) -> None:
@@ -58,5 +59,60 @@ class BlockKernel(PackedKernel):
         machine.barrier()
         machine.sweep(self.together * self.slots * COSETS, build, 1)
 
+    def input_block(self, locate: Locate, item: Value) -> Memory:
+        """Of the slot that an item scales a component of."""
+        return locate(item >> 2)[0]
+
     def add_task(self, machine: Machine, *operands: Memory | Value) -> None:
         self.add_terms(machine, *operands)  # type: ignore[arg-type]
+
+
+class GridKernel(BlockKernel):
+    """For a wide map: each block does one task, and adds its sums to the result in global memory.
+
+    An atomic add there costs by the 32-byte sector. So the sums go through shared memory, to leave it in order.
+    """
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node, slab=THREADS, together=1)
+
+    def begin_pass(self, machine: Machine, operands_of: Callable[[Value], Operands], locate: Locate) -> None:
+        """No thread has more than one item of a pass. It reads that one's constants while the inputs are being made."""
+        assert isinstance(machine, Grid)
+        self._input_block = super().input_block(locate, machine.thread & (4 * self.slots - 1))
+        if self.static:
+            weights, *_, stride = operands_of(machine.thread.minimum(self.shares * self.width - 1))
+            # ptxas would move a read-only load below the wait.
+            self._words_loaded = super().static_words(replace(weights, read_only=False), stride)
+        machine.await_inputs()
+
+    def input_block(self, locate: Locate, item: Value) -> Memory:
+        return self._input_block
+
+    def static_words(self, weights: Memory, stride: Value) -> list[Value]:
+        return self._words_loaded
+
+    def _sums(self, code: Code) -> Memory:
+        return shared_array(code, "sums", 16 * THREADS)
+
+    def destination(self, row: Row, item: Value, output: Value) -> Memory:
+        return self._sums(item.code) + item.times(self.components)
+
+    def deliver(self, machine: Machine, totals: list[Value], y: Memory) -> None:
+        y.store(0, joined(totals), aligned=True)
+
+    def finish_pass(self, machine: Machine, row: Row, first_output: Memory) -> None:
+        sums, size = self._sums(machine.code), self.width * self.components
+        y = row.y + first_output.load().times(self.components)
+
+        def add(position: Value, _: int) -> None:
+            first, *others = (sums.load(position + share * size) for share in range(self.shares))
+            machine.accumulate(y + position, sum(others, first))
+
+        machine.sweep(size, add)
+
+
+def cuda_kernel(node: Node, _: int = 1) -> MapKernel:
+    if blocks_read(node) >= WIDE_BLOCKS:
+        return GridKernel(node)
+    return DirectKernel.if_suitable(node) or BlockKernel(node)

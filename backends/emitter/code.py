@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ class Isa:
     index_bits: int = 64  # of a position within one tensor
     address_space: int = 0
     is_ptx: bool = False  # for which LLVM runs no loop passes, and ptxas optimises
+    has_clusters: bool = False  # and dependent launches: both came with sm_90
     counts_zeros: bool = True  # without that instruction, LLVM would call a library or multiply
     multiplies: bool = False  # whether a product may use the hardware multiplier
     grows_stack: bool = False  # whether the stack's pages must first be touched in order, as on Windows
@@ -215,9 +216,10 @@ class Memory:
     code: Code
     raw: Any
     bits: int = 32
+    read_only: bool = False  # which lets ptxas move a load above stores and barriers
 
     def of(self, bits: int) -> Memory:
-        return Memory(self.code, self.raw, bits)
+        return replace(self, bits=bits)
 
     def __add__(self, index: Operand) -> Memory:
         if not isinstance(index, Value) and not index:
@@ -226,12 +228,15 @@ class Memory:
         offset = index.resized(bits) if isinstance(index, Value) else self.code.constant(index, bits)
         # Byte offsets, since a compiler may scale an index by multiplying.
         offset = offset << (self.bits // 8).bit_length() - 1
-        return Memory(self.code, self.code.builder.gep(self.raw, [offset.raw], source_etype=ir.IntType(8)), self.bits)
+        return replace(self, raw=self.code.builder.gep(self.raw, [offset.raw], source_etype=ir.IntType(8)))
 
     def load(self, index: Operand = 0, lanes: int = 1, aligned: bool = False) -> Value:
         """If `aligned`, the address is a multiple of the whole vector's size."""
         address, type_ = (self + index).raw, integer_type(self.bits, lanes)
-        return Value(self.code, self.code.builder.load(address, typ=type_, align=self.bits // 8 * lanes**aligned))
+        load = self.code.builder.load(address, typ=type_, align=self.bits // 8 * lanes**aligned)
+        if self.read_only and self.code.isa.is_ptx:
+            load.set_metadata("invariant.load", self.code.module.add_metadata([]))
+        return Value(self.code, load)
 
     def store(self, index: Operand, value: Value, aligned: bool = False) -> None:
         address, alignment = (self + index).raw, self.bits // 8 * value.lanes**aligned
@@ -316,6 +321,12 @@ class Code:
             self, self.builder.call(self.module.globals.get(name) or ir.Function(self.module, signature, name), raws)
         )
 
+    def asm(self, text: str, constraints: str = "", bits: int = 0, *operands: Value) -> Value:
+        """An instruction that LLVM leaves in its place. Its result has `bits`, if it has one."""
+        raws = [operand.raw for operand in operands]
+        signature = ir.FunctionType(ir.IntType(bits) if bits else ir.VoidType(), [raw.type for raw in raws])
+        return Value(self, self.builder.call(ir.InlineAsm(signature, text, constraints, side_effect=True), raws))
+
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
         with self.builder.if_then(condition.raw):
@@ -363,7 +374,7 @@ class Constants:
         content += bytes(-len(content) % ALIGNMENT)
         if content not in self._offsets:
             self._offsets[content], self._size = self._size, self._size + len(content)
-        return (base.of(8) + self._offsets[content]).of(8 * array.itemsize)
+        return replace(base.of(8) + self._offsets[content], bits=8 * array.itemsize, read_only=True)
 
     def content(self) -> bytes:
         return b"".join(self._offsets) or bytes(ALIGNMENT)

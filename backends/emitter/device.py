@@ -3,12 +3,14 @@
 Narrow: one kernel, in which a block serves a stream for all of its steps, in shared memory.
 
 Wide, if a step has much work or a stream outgrows shared memory: a kernel for each such step, spread over the grid,
-and one between them for the small steps, on one block. The grid's y is the stream. The first kernel rewinds each
-stream and begins its first step. The rest finish that step and begin the next, so they are replayed as a graph.
+and one between them for the small steps, on one block or one cluster. The grid's y is the stream. The first kernel
+rewinds each stream and begins its first step. The rest finish that step and begin the next, so they are replayed as a
+graph. From sm_90 on, each of those may be started while the one before it still runs, and waits for that one itself.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -16,6 +18,8 @@ from llvmlite import ir
 
 from icosa.backends.binary import Launch
 from icosa.backends.emitter import block_kernel, entry
+from icosa.backends.emitter.block_step import BlockEmitter
+from icosa.backends.emitter.cluster import Cluster
 from icosa.backends.emitter.code import Code, Isa, Memory, Value
 from icosa.backends.emitter.flat import MAP, REDUCE, TOP_K, Vector
 from icosa.backends.emitter.nvptx import THREADS, Block, Grid, register
@@ -26,6 +30,7 @@ from icosa.ir.graph import CONST
 SHARED_WORDS = 15 << 10  # beside the tables, a block can have this many on every architecture from sm_80
 WIDE_ELEMENTS = 1 << 14  # a step with fewer takes one block less time than a launch
 _NARROW_THREADS = 1024
+CLUSTER_OPERATIONS = 1 << 15  # for each step: with fewer, a cluster loses more at its barriers than it gains
 _CURSOR = 16  # words: a cache line, for a `_Position` of three 64-bit values
 
 
@@ -48,6 +53,10 @@ class _Position(NamedTuple):
     outputs: Value
 
     @staticmethod
+    def start(code: Code) -> _Position:
+        return _Position(*[code.constant(0, 64)] * 3)
+
+    @staticmethod
     def load(cursor: Memory) -> _Position:
         return _Position(*map(cursor.load, range(3)))
 
@@ -55,10 +64,10 @@ class _Position(NamedTuple):
         *_, input_stride, output_stride = self.steps.code.integers
         return _Position(self.steps + 1, self.inputs + input_stride, self.outputs + output_stride)
 
-    def if_unfinished(self) -> AbstractContextManager[None]:
+    def unfinished(self) -> Value:
         code = self.steps.code
         *_, lengths = code.pointers
-        return code.when(self.steps < lengths.load(_stream(code)))
+        return self.steps < lengths.load(_stream(code))
 
 
 class _Phases:
@@ -72,7 +81,7 @@ class _Phases:
                 self.phases += [*([step] for step in steps), []]
             else:
                 self.phases[-1] += steps
-        if len(self.phases) == 1:  # the first phase and the last are always on one block, and are never the same
+        if len(self.phases) == 1:  # the first phase and the last are never wide, and are never the same
             self.phases.append([])
         self.kept = dict.fromkeys(x for phase in self.phases for x in self._inherited(phase))
         self.cursor = plan.schedule.arena_size + -(-len(self.kept) // _CURSOR) * _CURSOR
@@ -85,35 +94,64 @@ class _Phases:
         return [x for step in phase for x in step.reads if x.in_register and x.op != CONST and x not in own]
 
     @contextmanager
-    def _kernel(self, wide: bool) -> Iterator[tuple[Block, Memory]]:
-        """A new kernel's machine, and its stream's cursor."""
+    def _kernel(self, make: Callable[[Code], Block]) -> Iterator[Block]:
         code = entry.entry_code(self.module, self.isa, f"{entry.ENTRY}_{len(self.launches)}")
-        machine = Grid(code) if wide else Block(code, _NARROW_THREADS)
-        yield machine, (self._arena(code) + self.cursor).of(64)
-        code.finish()
-        machine.declare_threads()
-        blocks, rows = machine.blocks.values() if isinstance(machine, Grid) else (1, 1)
-        self.launches.append(Launch(code.function.name, blocks, rows, machine.threads, 0))
+        yield (machine := make(code))
+        machine.finish()
+        blocks = machine.blocks
+        self.launches.append(Launch(code.function.name, blocks["x"], blocks["z"], machine.block_threads, 0))
+
+    def _small_kernel(self, *phases: list[Step]) -> AbstractContextManager[Block]:
+        steps = [step for phase in phases for step in phase if not step.is_scalar]
+        operations = sum(step.work * (1 + len(step.fused)) for step in steps)
+        if self.isa.has_clusters and operations > CLUSTER_OPERATIONS * len(steps):
+            return self._kernel(Cluster)
+        return self._kernel(partial(Block, threads=_NARROW_THREADS))
 
     def _arena(self, code: Code) -> Memory:
         return code.pointers[1] + _stream(code).times(self.arena_size)
 
+    def _cursor(self, code: Code) -> Memory:
+        return (self._arena(code) + self.cursor).of(64)
+
+    def _resume(self, code: Code) -> _Position:
+        """Waits for the kernel before this one, and returns from this one if the stream has ended."""
+        if self.isa.has_clusters:
+            code.asm("griddepcontrol.wait;")
+            code.asm("griddepcontrol.launch_dependents;")
+        position = _Position.load(self._cursor(code))
+        with code.when(position.unfinished().equals(0)):
+            code.finish()
+        return position
+
     def emit(self) -> None:
         first, *middle, last = self.phases
-        with self._kernel(wide=False) as (machine, cursor):
-            self._begin_step(machine, cursor, _Position(*[machine.code.constant(0, 64)] * 3), first)
+        with self._small_kernel(first) as machine:
+            start = _Position.start(machine.code)
+            self._take_floats(machine, start)
+            machine.barrier()
+            self._begin_step(machine, start, first)
         for phase in middle:
-            with self._kernel(wide=any(map(_is_wide, phase))) as (machine, cursor):
-                position = _Position.load(cursor)
-                with position.if_unfinished():
-                    self._emit_phase(self._emitter(machine, position), phase)
-        with self._kernel(wide=False) as (machine, cursor):
-            position = _Position.load(cursor)
-            with position.if_unfinished():
-                self._end_step(self._emitter(machine, position), last)
-                self._begin_step(machine, cursor, position.next(), first)
+            self._emit_middle(phase)
+        with self._small_kernel(last, first) as machine:
+            position = self._resume(machine.code)
+            self._take_floats(machine, position.next())
+            self._end_step(self._emitter(machine, position, last), last)
+            if any(step.vector.details.get("target", [None])[0] == "outputs" for step in first):
+                machine.barrier()  # a sampling call gives every step the same record of outputs
+            self._begin_step(machine, position.next(), first)
 
-    def _emitter(self, machine: Block, position: _Position) -> StepEmitter:
+    def _emit_middle(self, phase: list[Step]) -> None:
+        with self._kernel(Grid) if any(map(_is_wide, phase)) else self._small_kernel(phase) as machine:
+            code = machine.code
+            if isinstance(machine, Grid) and isinstance(phase[0].vector.details.get("kernel"), block_kernel.GridKernel):
+                # It touches no record, and loads its weights before it waits.
+                machine.await_inputs, position = partial(self._resume, code), _Position.start(code)
+            else:
+                position = self._resume(code)
+            self._emit_phase(self._emitter(machine, position, phase), phase)
+
+    def _emitter(self, machine: Block, position: _Position, phase: list[Step]) -> StepEmitter:
         code, records, stream = machine.code, self.plan.records, _stream(machine.code)
         data, _, states, inputs, outputs, _ = code.pointers
         memories = {
@@ -123,7 +161,9 @@ class _Phases:
             "inputs": inputs + position.inputs + stream.times(records.inputs.size),
             "outputs": outputs + position.outputs + stream.times(records.outputs.size),
         }
-        return StepEmitter(machine, self.plan, memories)
+        if isinstance(machine, Grid):
+            return StepEmitter(machine, self.plan, memories)
+        return BlockEmitter(machine, self.plan, memories, phase)
 
     def _emit_phase(self, emitter: StepEmitter, phase: list[Step]) -> None:
         kept = emitter.memories["arena"] + self.plan.schedule.arena_size
@@ -134,30 +174,32 @@ class _Phases:
             with emitter.machine.once():
                 slots[step.vector].store(0, emitter.registers[step.vector])
 
-    def _begin_step(self, machine: Block, cursor: Memory, position: _Position, phase: list[Step]) -> None:
+    def _take_floats(self, machine: Block, position: _Position) -> None:
+        with machine.code.when(position.unfinished()):
+            entry.take_floats(self._emitter(machine, position, []), mode=machine.code.integers[1])
+
+    def _begin_step(self, machine: Block, position: _Position, phase: list[Step]) -> None:
         with machine.once():
             for word, value in enumerate(position):
-                cursor.store(word, value)
-        with position.if_unfinished():
-            emitter = self._emitter(machine, position)
-            entry.take_floats(emitter, mode=machine.code.integers[1])
-            self._emit_phase(emitter, phase)
+                self._cursor(machine.code).store(word, value)
+        with machine.code.when(position.unfinished()):
+            self._emit_phase(self._emitter(machine, position, phase), phase)
 
     def _end_step(self, emitter: StepEmitter, phase: list[Step]) -> None:
         _, mode, input_stride, _ = emitter.code.integers
         following = emitter.memories["inputs"] + input_stride
         self._emit_phase(emitter, phase)
+        emitter.barrier()
         with emitter.code.when(entry.next_is_given(emitter, mode, following).equals(0)):
             entry.sample(emitter, mode, following)
         entry.give_floats(emitter, mode)
-        emitter.machine.barrier()
 
 
 def emit_device(module: ir.Module, isa: Isa, plan: Plan) -> tuple[list[Launch], int]:
     """The launches, and the words of global memory that each stream needs."""
     resident = plan.schedule.arena_size + plan.records.states.size
     if resident <= SHARED_WORDS and not any(map(_is_wide, plan.schedule.steps)):
-        entry.emit_entry(machine := Block(entry.entry_code(module, isa)), plan)
+        entry.emit_entry(machine := Block(entry.entry_code(module, isa), THREADS), plan, BlockEmitter)
         machine.declare_threads()
         return [Launch(entry.ENTRY, 0, 1, THREADS, 4 * resident)], 0
     phases = _Phases(module, isa, plan)

@@ -34,17 +34,16 @@ def _float_fields(emitter: StepEmitter, record: str) -> Iterator[tuple[Memory, M
 
 
 def take_floats(emitter: StepEmitter, mode: Value) -> None:
+    """Converts in place. This and `give_floats` leave the barrier after them to the caller."""
     for field in _float_fields(emitter, "inputs"):
         with emitter.code.when((mode & Mode.FLOAT_INPUTS).nonzero()):
             boundary.encode(emitter.machine, *field, emitter.field("states", INVALID))
-            emitter.machine.barrier()
 
 
 def give_floats(emitter: StepEmitter, mode: Value) -> None:
     for field in _float_fields(emitter, "outputs"):
         with emitter.code.when((mode & Mode.FLOAT_OUTPUTS).nonzero()):
             boundary.decode(emitter.machine, *field)
-            emitter.machine.barrier()
 
 
 def next_is_given(emitter: StepEmitter, mode: Value, following: Memory) -> Value:
@@ -94,12 +93,16 @@ def emit_entry(
             emitter = make_emitter(machine, plan, memories)
             if floats:
                 take_floats(emitter, mode)
+                machine.barrier()
             emitter.emit(schedule.steps[: schedule.for_outputs.start])
+            emitter.barrier()
             with code.when(next_is_given(emitter, mode, row + input_stride).equals(0)):
                 emitter.emit(schedule.steps[schedule.for_outputs])
+                emitter.barrier()
                 sample(emitter, mode, row + input_stride)
                 if floats:
                     give_floats(emitter, mode)
             machine.barrier()
             emitter.emit(schedule.steps[schedule.for_outputs.stop :])
+            emitter.barrier()
     code.finish()

@@ -1,10 +1,8 @@
 """The memory-table kernel, for scalar CPUs and CUDA threads: two components to a 32-bit word.
 
-    for each task, a run of inputs and the outputs that read it
-        build the inputs' tables: every signed axis times the input, as four 16-bit components
-        for each output:  two reads a block, and the sums are added to the result
-
-Shifting a word shifts both of its halves, once the bits that would cross between them are cleared.
+for each task, a run of inputs and the outputs that read it
+    build the inputs' tables: every signed axis times the input, as four 16-bit components
+    for each output:  two reads a block, and the sums are added to the result
 """
 
 from collections.abc import Callable
@@ -15,7 +13,8 @@ import numpy as np
 
 from icosa.backends.emitter.code import Memory, Value, joined
 from icosa.backends.emitter.machine import Machine
-from icosa.backends.emitter.maps import BIAS, AddConstant, MapKernel, Row, with_mantissas
+from icosa.backends.emitter.maps import AddConstant, MapKernel, Row
+from icosa.backends.emitter.pairs import ENTRY_BIAS, BlockTerms, shifted_terms, sum_blocks
 from icosa.geometry import icosians
 from icosa.geometry.alphabet import ZERO_BLOCK
 from icosa.ir import kernel
@@ -24,10 +23,9 @@ from icosa.ir.kernel import RUN, TABLE_SIZE
 from icosa.ir.types import Array
 
 type Locate = Callable[[Value], tuple[Memory, Memory]]
+type Operands = tuple[Memory, Memory, Memory, Memory, Value]
 COSETS = TABLE_SIZE // 4  # the last is zero
 ENTRY = 8  # bytes
-_BOTH = 0x10001  # a one in each half
-_ENTRY_BIAS = 7 << 9  # keeps a term's halves positive, and survives the longest shift whole
 
 
 def multiples(x: Value) -> list[Value]:
@@ -129,8 +127,8 @@ class PackedKernel(MapKernel):
                 """The input block and the table of one of this pass's slots. A spare slot meets only zero blocks."""
                 return row.x + (blocks.load(slot).minimum(self.blocks - 1) << 2), table_of(slot)
 
-            def output(item: Value, _: int) -> None:
-                """Items run over the pass's tasks, then a task's shares, then its outputs."""
+            def operands_of(item: Value) -> Operands:
+                """For `add_terms`. Items run over the pass's tasks, then a task's shares, then its outputs."""
                 later = (item > n * self.width - 1 for n in range(1, self.together * self.shares))
                 share, share_slots = sum(later, code.index(0)), self.slots // self.shares
                 task, own = share >> self.shares.bit_length() - 1, item - share.times(self.width)
@@ -141,14 +139,26 @@ class PackedKernel(MapKernel):
                     operands = weights, tables, tables
                 else:
                     operands = words + j, table_of(first_slot), choices + first_slot
-                self.add_task(crew, *operands, row.y + j.times(self.components), code.index(4 * self.width))
+                return *operands, self.destination(row, item, j), code.index(4 * self.width)
 
+            self.begin_pass(machine, operands_of, locate)
             if not self.static:
                 crew.sweep(self.together * self.slots, note_choice, 1)
             self.build_tables(crew, constant, locate)
             crew.barrier()
-            crew.sweep(self.together * self.shares * self.width, output, 1)
+            crew.sweep(self.together * self.shares * self.width, lambda i, _: self.add_task(crew, *operands_of(i)), 1)
             crew.barrier()
+            self.finish_pass(crew, row, firsts + first_task)
+
+    def destination(self, row: Row, item: Value, output: Value) -> Memory:
+        """Where an item's sums are delivered."""
+        return row.y + output.times(self.components)
+
+    def begin_pass(self, machine: Machine, operands_of: Callable[[Value], Operands], locate: Locate) -> None:
+        """For a kernel that loads something early."""
+
+    def finish_pass(self, machine: Machine, row: Row, first_output: Memory) -> None:
+        """For a kernel whose sums are not yet in the result."""
 
     def build_tables(self, machine: Machine, constant: AddConstant, locate: Locate) -> None:
         def whole(x: Memory, table: Memory) -> None:
@@ -163,7 +173,7 @@ class PackedKernel(MapKernel):
     def store_coset(self, scaled: list[list[Value]], entries: Memory) -> None:
         for unit, entry in enumerate(_coset_entries(scaled)):
             pairs = [entry[0] + (entry[1] << 16), entry[2] + (entry[3] << 16)] if self.components > 1 else entry[:1]
-            bias = entries.code.constant(_ENTRY_BIAS * _BOTH)
+            bias = entries.code.constant(ENTRY_BIAS)
             for at, words in ((unit, [bias + x for x in pairs]), (unit + TABLE_SIZE, [bias - x for x in pairs])):
                 (entries + at * self.strides[0]).of(32).store(0, joined(words), aligned=True)
 
@@ -177,35 +187,25 @@ class PackedKernel(MapKernel):
         self, machine: Machine, weights: Memory, tables: Memory, choices: Memory, y: Memory, stride: Value
     ) -> None:
         """One output's share of one task."""
-        code, tables, slots = machine.code, tables.of(8), self.slots // self.shares
+        tables, slots, pairs = tables.of(8), self.slots // self.shares, (self.components + 1) // 2
         if self.static:
-            fours = [weights.load(stride.times(n), 4, aligned=True) for n in range(slots // 4)]
-            blocks = [(four.lane(lane), tables) for four in fours for lane in range(4)]
+            blocks = [(word, tables) for word in self.static_words(weights, stride)]
         else:
             blocks = [(weights.load(choices.load(k)), tables + k * self.strides[1]) for k in range(slots)]
-        pairs, runs = (self.components + 1) // 2, range(0, slots, RUN)
-        both, upper = ([code.constant(start)] * pairs for start in (-7 * BIAS * len(runs), 0))
-        for run in runs:
-            sums = [[code.constant(BIAS)] * 3] * pairs
-            for word, table in blocks[run : run + RUN]:
-                high, low = word.has_bit(17), word.has_bit(16)
-                sums = [
-                    [a + term, high.choose(b + term, b), low.choose(c + term, c)]
-                    for (a, b, c), term in zip(sums, _terms(word, table, pairs), strict=True)
-                ]
-            both = [total + with_mantissas(*three) for total, three in zip(both, sums, strict=True)]
-            upper = [
-                total + with_mantissas(*(x >> 16 for x in three)) for total, three in zip(upper, sums, strict=True)
-            ]
-        totals = [half for whole, top in zip(both, upper, strict=True) for half in (whole - (top << 16), top)]
-        for c, total in enumerate(totals[: self.components]):
+        totals = sum_blocks(machine.code, (_read_block(word, table, pairs) for word, table in blocks), slots, pairs)
+        self.deliver(machine, totals[: self.components], y)
+
+    def static_words(self, weights: Memory, stride: Value) -> list[Value]:
+        fours = [weights.load(stride.times(n), 4, aligned=True) for n in range(self.slots // self.shares // 4)]
+        return [four.lane(lane) for four in fours for lane in range(4)]
+
+    def deliver(self, machine: Machine, totals: list[Value], y: Memory) -> None:
+        for c, total in enumerate(totals):
             machine.accumulate(y + c, total)
 
 
-def _terms(word: Value, table: Memory, pairs: int) -> list[Value]:
-    """A block's terms before the mantissa, each as `65536 upper + lower`."""
-    code, shift, negative = word.code, (word & 7) + 2, word >> 31
+def _read_block(word: Value, table: Memory, pairs: int) -> BlockTerms:
+    high, low, shift, negative = word.has_bit(17), word.has_bit(16), (word & 7) + 2, word >> 31
     v1, v2 = ((table + at).of(32).load(0, pairs, aligned=True) for at in (word >> 16 & 0x7FF8, word & 0xFFF8))
-    kept = code.constant(1 << 16) - (code.constant(_BOTH) << shift)
-    zero = (negative ^ 5 * _ENTRY_BIAS * _BOTH) & kept
-    return [(((v1.lane(n) << 2) + v2.lane(n) ^ negative) & kept) - zero >> shift for n in range(pairs)]
+    products = ((v1.lane(n) << 2) + v2.lane(n) for n in range(pairs))
+    return BlockTerms(shifted_terms(products, shift, negative), high, low)

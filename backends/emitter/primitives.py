@@ -9,7 +9,10 @@ def shift_and_add(a: Value, b: Value, bits: int, carry: int = 0) -> Value:
     """`(a * low bits of b + carry) >> bits`, exactly, in the width of `a`. Each step halves the sum so far."""
     total = a.code.constant(carry, a.bits)
     for bit in range(bits):
-        total = b.has_bit(bit).choose(total + a, total) >> 1
+        if a.code.isa.is_ptx:  # the choice stays off the chain, and ptxas joins each shift to the next add
+            total = (total + b.has_bit(bit).choose(a, 0)) >> 1
+        else:
+            total = b.has_bit(bit).choose(total + a, total) >> 1
     return total
 
 

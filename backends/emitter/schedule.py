@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from icosa.backends.emitter.code import LINE_WORDS
-from icosa.backends.emitter.flat import CONCAT, COPY, MAP, TOP_K, ZERO, Flattened, Vector
+from icosa.backends.emitter.flat import CONCAT, COPY, MAP, TOP_K, ZERO, Flattened, Vector, View
 from icosa.ir.graph import CONST, INPUT, Program
 
 
@@ -18,8 +18,12 @@ class Step:
     scratch: Vector | None = None
 
     @property
+    def views(self) -> list[View]:
+        return [operand for vector in (self.vector, *self.fused) for operand in vector.operands]
+
+    @property
     def reads(self) -> list[Vector]:
-        return [operand.vector for vector in (self.vector, *self.fused) for operand in vector.operands]
+        return [view.vector for view in self.views]
 
     @property
     def work(self) -> int:
@@ -30,7 +34,7 @@ class Step:
 
     @property
     def is_scalar(self) -> bool:
-        """Whether it is one register operation, which every thread does for itself and no barrier follows."""
+        """Whether it is one register operation, which every thread does for itself."""
         return self.vector.elementwise and self.vector.in_register
 
 
@@ -106,7 +110,7 @@ class Schedule:
         self.steps.append(step)
 
     def _allocate(self) -> int:
-        """First fit. A buffer is free once a barrier has followed its last reader."""
+        """First fit. Buffers are freed only after vector steps, so reusing one seldom costs a GPU a barrier."""
         last_use: dict[Vector, int] = {}
         for number, step in enumerate(self.steps):
             last_use.update(dict.fromkeys(step.reads, number))

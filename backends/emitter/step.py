@@ -43,13 +43,19 @@ class StepEmitter:
         self.row_size = 0  # of the loop being emitted: every vector starts a whole number of vectors into a row
 
     def emit(self, steps: Iterable[Step]) -> None:
+        """Code that is not a step needs a `barrier` before it touches what these did."""
         for step in steps:
-            if step.is_scalar:
-                self.row_size = 1
-                self.registers[step.vector] = self._compute(step.vector, self.code.index(0), 1, {})
-            else:
-                {REDUCE: self._reduce, TOP_K: self._top_k, MAP: self.map}.get(step.vector.op, self._loop)(step)
-                self.machine.barrier()
+            self._step(step)
+
+    def barrier(self) -> None:
+        self.machine.barrier()
+
+    def _step(self, step: Step) -> None:
+        if step.is_scalar:
+            self.row_size = 1
+            self.registers[step.vector] = self._compute(step.vector, self.code.index(0), 1, {})
+        else:
+            {REDUCE: self._reduce, TOP_K: self._top_k, MAP: self.map}.get(step.vector.op, self._loop)(step)
 
     def _constant(self, array: Array) -> Memory:
         return self.plan.constants.add(self.memories["constants"], array)
@@ -57,16 +63,25 @@ class StepEmitter:
     def field(self, record: str, name: str) -> Memory:
         return self.memories[record] + int(getattr(self.records, record).fields[name].start)
 
+    def _place(self, vector: Vector) -> tuple[str, int]:
+        """Which of the memories holds a vector that is not constant, and the word at which it starts."""
+        owner: str | Vector
+        if vector.op == INPUT:
+            place = vector.details["node"].name
+            owner = "states" if place in self.records.states.fields else "inputs"
+        elif "target" in vector.details:
+            owner, place = vector.details["target"]
+        else:
+            owner, place = vector, 0
+        if isinstance(owner, Vector):
+            return "arena", self.schedule.offsets[owner] + int(place)
+        return owner, int(getattr(self.records, owner).fields[place].start)
+
     def _memory(self, vector: Vector) -> Memory:
         if vector.op == CONST:
             return self._constant(vector.details["node"].array.astype(np.int32))
-        if vector.op == INPUT:
-            name = vector.details["node"].name
-            return self.field("states" if name in self.records.states.fields else "inputs", name)
-        if "target" in vector.details:
-            owner, place = vector.details["target"]
-            return self._memory(owner) + int(place) if isinstance(owner, Vector) else self.field(owner, place)
-        return self.memories["arena"] + self.schedule.offsets[vector]
+        name, start = self._place(vector)
+        return self.memories[name] + start
 
     def _narrow_memory(self, vector: Vector) -> Memory:
         if vector.op != CONST:
@@ -128,18 +143,21 @@ class StepEmitter:
         memory = self._memory(table.vector) if lanes > 1 else self._narrow_memory(table.vector)
         return self.machine.gather(memory, index).resized(32)
 
+    def _write(self, vector: Vector, position: Value, value: Value, lanes: int) -> None:
+        self._memory(vector).store(position, value.spread(lanes))
+
     def _fuse(self, step: Step, position: Value, lanes: int) -> dict[Vector, Value]:
         values: dict[Vector, Value] = {}
         for vector in step.fused:
             values[vector] = self._compute(vector, position, lanes, values)
         for vector in step.stored:
-            self._memory(vector).store(position, values[vector].spread(lanes))
+            self._write(vector, position, values[vector], lanes)
         return values
 
     def _loop(self, step: Step) -> None:
         def body(position: Value, lanes: int) -> None:
             value = self._compute(step.vector, position, lanes, self._fuse(step, position, lanes))
-            self._memory(step.vector).store(position, value.spread(lanes))
+            self._write(step.vector, position, value, lanes)
 
         self.row_size = step.vector.size
         self.machine.sweep(step.vector.size, body)
