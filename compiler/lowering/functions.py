@@ -96,12 +96,11 @@ def sqrt(x: Scaled) -> Scaled:
 
 def _exp2(x: Scaled) -> Scaled:
     x, fraction_bits = x.normal, WIDTH - _WHOLE_BITS
-    fixed = shifted_down(x.m, -fraction_bits - x.e)  # a larger x stays beyond 128
+    fixed = shifted_down(x.m, -fraction_bits - x.e)
     below_one = shifted_down(x.m, -WIDTH - x.e) & LIMIT
     position = build.select(at_least(x, 0), (fixed & (1 << fraction_bits) - 1) << _WHOLE_BITS, below_one)
     whole = fixed >> fraction_bits
-    overflows = whole > _OVERFLOW - 1
-    in_range = build.select(at_least(x, _WHOLE_BITS), 0, build.select(overflows, 0, whole > _UNDERFLOW - 1))
+    in_range = build.select(at_least(x, _WHOLE_BITS), 0, whole > _UNDERFLOW - 1)
     return select(in_range, _smooth("exp2", position, whole), select(x.m > 0, _number(np.inf), _number(0.0)))
 
 
@@ -152,12 +151,9 @@ def erf(x: Scaled) -> Scaled:
     return _with_sign(select(at_least(x, 2), _number(1.0), size), x)
 
 
-def linear_near_zero(x: Scaled, y: Scaled, limit: float, slopes: tuple[float, float] = (1, 1)) -> Scaled:
-    """`y`, but where `|x|` is below `limit`, a power of two, x times the slope for its side: positive, or negative."""
-    x = x.normal
-    right, left = (multiply(x, _number(slope)) for slope in slopes)
-    line = right if slopes[0] == slopes[1] else select(x.m < 0, left, right)
-    chosen = select(at_least(x, round(math.log2(limit))), y, line)
+def linear_near_zero(x: Scaled, y: Scaled, limit: float, slope: float = 1) -> Scaled:
+    """`y`, but `x * slope` where `|x|` is below `limit`, which is a power of two."""
+    chosen = select(at_least(x, round(math.log2(limit))), y, multiply(x.normal, _number(slope)))
     if not y.is_signed:
         chosen.m = build.maximum(chosen.m, 0)
     return chosen

@@ -37,6 +37,11 @@ def shifted_down(x: Node, bits: Node) -> Node:
     return x >> build.clamp(bits, 0, 31)
 
 
+def shifted_to_nearest(x: Node, bits: Node) -> Node:
+    """`x / 2^bits`, with halves rounded up, for any `bits` that is not negative."""
+    return build.select(bits, rounded_shift(shifted_down(x, bits - 1), 1), x)
+
+
 @dataclass(eq=False)
 class Scaled:
     """The values `m * 2^e`, where `e` broadcasts against `m`. `slack` counts the unused high bits of `m`.
@@ -97,17 +102,19 @@ class Scaled:
         becomes_one_row = m.size == self.m.size and math.prod(ports.exponent_shape(m.shape)) == 1
         if merge_rows and self.rough and by_rows and becomes_one_row and self.slack <= ROUGH_SLACK:
             return self.aligned(range(len(self.m.shape))).moved(move)
+        if m.size > 2 * self.m.size and self.slack and not self.rough:  # once, rather than for each copy
+            return self.normal.moved(move)
         e = self.e if self.e.size == 1 else move(build.broadcast(self.e, self.m.shape))
         return Scaled(m, e, self.slack, self.rough)
 
-    def aligned(self, axes: Sequence[int]) -> Scaled:
+    def aligned(self, axes: Sequence[int], shift: Callable[[Node, Node], Node] = shifted_down) -> Scaled:
         """The same values with one exponent along `axes`, which costs the smaller ones their low bits."""
         if not self.varies_along(axes):
             return self
         x = self.normal if self.slack > ROUGH_SLACK else self
         e = build.reshape(x.e, *(1,) * (len(x.m.shape) - len(x.e.shape)), *x.e.shape)
         top = build.reduce_max(e, axes)
-        return Scaled(shifted_down(x.m, top - e), top, x.slack + 1, rough=True)
+        return Scaled(shift(x.m, top - e), top, x.slack + 1, rough=True)
 
     def normalised(self, axes: Sequence[int], zero_is_smallest: bool = False) -> Scaled:
         """The same values with one exponent along `axes`, and the largest at full width."""
@@ -135,7 +142,10 @@ class Scaled:
         return replace(self, e=offset(self.e, times), values=None)
 
     def __neg__(self) -> Scaled:
-        return replace(self, m=-self.m, values=None if self.values is None else -self.values)
+        negated = replace(self, m=-self.m, values=None if self.values is None else -self.values)
+        if self.normal is not self:  # it is dropped with all other unused nodes, unless something reads it
+            negated.normal = -self.normal
+        return negated
 
     def __abs__(self) -> Scaled:
         return replace(self, m=abs(self.m), values=None)
