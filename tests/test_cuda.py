@@ -87,13 +87,18 @@ def test_a_card_without_clusters_gives_the_same_integers(artifact, spread, monke
     assert icosa.load(artifact, "cuda").generate([3], 2, 1) == icosa.load(artifact, "reference").generate([3], 2, 1)
 
 
+class Chain(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.map = nn.RoutedLinear(64, 64)
+
+    def forward(self, push, x):
+        return {"y": x + push, "next_x": self.map(x + push)}
+
+
 def test_a_graph_holds_several_steps(tmp_path, rng, gpu, small_steps, monkeypatch):
     """Each call takes two graphs of three steps, and then one of a single step."""
-
-    def forward(m, push, x):
-        return {"y": x + push, "next_x": m.map(x + push)}
-
-    path = served(tmp_path / "m.icosa", Module(forward, map=nn.RoutedLinear(64, 64)), *torch.zeros(2, 2, 64))
+    path = served(tmp_path / "m.icosa", Chain(), *torch.zeros(2, 2, 64))
     monkeypatch.setattr(engine, "_GRAPH_KERNELS", 3 * (len(launches(path)) - 1))
     session, reference = icosa.load(path, "cuda"), icosa.load(path, "reference")
     for pushes in rng.normal(size=(2, 7, 64)):

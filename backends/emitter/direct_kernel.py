@@ -38,7 +38,7 @@ _ENTRY, _BANK_SLOTS, _ROW_SLOTS = 8, 16, 32  # bytes of a product; the slots tha
 _ROW_BYTES = _ENTRY * _ROW_SLOTS  # a row holds one part of 32 slots, so an address is two bytes: the slot's and the row
 _MOST_SLOTS = TABLE_BYTES // (len(_PARTS) * _ROW_BYTES) * _ROW_SLOTS
 _TABLE_COST = 32  # in blocks, for merging groups
-_MOST_BLOCKS = 1 << 12  # a thread of a larger map would hold too many weights in its registers
+_MOST_BLOCKS = 1 << 11  # a thread of a larger map would hold too many weights in its registers
 
 
 @cache
