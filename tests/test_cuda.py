@@ -60,7 +60,7 @@ def test_the_compiler_chooses_the_schedule(artifact, tmp_path):
 
 @pytest.mark.parametrize(("architecture", "blocks"), [("sm_89", 1), ("sm_90", 8), ("sm_121", 8)])
 def test_long_rows_take_a_cluster_where_there_are_clusters(tmp_path, architecture, blocks):
-    path = served(tmp_path / "m.icosa", nn.RoutedLinear(8192, 256))
+    path = served(tmp_path / "m.icosa", nn.Sequential(nn.RMSNorm(12288), nn.RoutedLinear(12288, 256)))
     first, *_ = targets.build(Artifact.load(path).program, targets.gpu_target(architecture)).launches
     assert first.blocks == blocks
 
