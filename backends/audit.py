@@ -58,15 +58,13 @@ _PTX = _patterns(
     floating=r".*\.(b?f|tf)(16|32|64).* call.*",
     multiplier=r"(mul|mad|div|rem|dp[24]a|w?g?mma).*",
     allowed=r"""(abs|add|sub|neg|and|x?or|not|min|max|sh[lrf]|bf[ei]|prmt|clz|popc|cvta?|mov|selp|setp|ld|st|shfl)\..*
-        redux\.sync\.(add|min|max)\.s32 vote\.sync\.ballot\.b32 (atom|red)\.[\w.]*add\.u32 bar\.sync bra(\.uni)? ret
-        barrier\.cluster\..* mapa\..* griddepcontrol\..*""",
+        redux\.sync\.(add|min|max)\.s32 vote\.sync\.ballot\.b32 (atom|red)\.[\w.]*add\.u32 bar\.sync bra(\.uni)? ret""",
 )
 _SASS = _patterns(
     allowed=r"""U?(IADD3?|VIADD|VIADDMNMX|V?IMNMX3?|IABS|ISETP|LEA|P?LOP3|SHF|SGXT|BMSK|PRMT|FLO|POPC|SEL|MOV|LDCU?)(\..*)?
         (LD[GSL]|ST[GSL]|BAR|BRA|BSSY|BSYNC|BREAK|WARPSYNC|ENDCOLLECTIVE|YIELD|EXIT|NOP|DEPBAR|SHFL|VOTEU?)(\..*)?
         (C?REDUX|ATOM[GS]|REDG?)\.?(?!.*F(16|32|64)).*
-        (CS2U?R|S2U?R|P2R|R2P|R2UR|UP2UR|CALL\.REL|RET\.REL|BPT\.TRAP)(\..*)?
-        (LD|MEMBAR|(CGA)?ERRBAR|CCTL|UCGABAR_(ARV|WAIT)|ACQBULK|PREEXIT)(\..*)?""",
+        (CS2U?R|S2U?R|P2R|R2P|R2UR|UP2UR|CALL\.REL|RET\.REL|BPT\.TRAP)(\..*)?""",
     multiplier=r"U?(IMAD|IMUL|IDP|[IBH]G?MMA).*",
     floating=r"([FDH]|MUFU|I2F).*",
 )
@@ -120,7 +118,7 @@ def audit_object(file: ObjectFile) -> Audit:
 def audit_ptx(text: str) -> Audit:
     audit = Audit("PTX")
     for statement in re.split(r"[;{}]|^[$\w]+:", re.sub(r"//.*", "", text), flags=re.MULTILINE):
-        if found := re.match(r"\s*(?:@!?%\w+\s+)?([a-z][\w.:]*)(?:\s|$)", statement):
+        if found := re.match(r"\s*(?:@!?%\w+\s+)?([a-z][\w.]*)(?:\s|$)", statement):
             audit.add(found[1], _verdict(_PTX, found[1]))
     return audit
 

@@ -47,13 +47,6 @@ class Target:
         return self if self.architecture == RISCV else replace(self, isa=replace(self.isa, multiplies=True))
 
 
-def gpu_target(name: str) -> Target:
-    """For whatever a device or a PTX file calls its architecture, listed or not. It runs sm_80's PTX or sm_90's."""
-    has_clusters = int(re.sub(r"\D", "", name) or 0) >= 90
-    isa = replace(nvptx.ISA, has_clusters=has_clusters)
-    return Target(name, PTX, "sm_90" if has_clusters else "sm_80", kernel=cuda_kernel, isa=isa)
-
-
 TARGETS = {
     target.name: target
     for target in (  # on each architecture, the fastest first
@@ -62,7 +55,7 @@ TARGETS = {
         Target("x86-64", X86, "x86-64", lambda code: X86Machine(code, 1, 1)),
         Target("aarch64", ARM, "generic", lambda code: NeonMachine(code, 16), NeonKernel),
         Target("rv32i", RISCV, "generic-rv32", isa=Isa(32, 32, counts_zeros=False)),
-        *map(gpu_target, _GPUS),
+        *(Target(name, PTX, "sm_80", kernel=cuda_kernel, isa=nvptx.ISA) for name in _GPUS),
     )
 }
 
@@ -71,6 +64,11 @@ def find_target(name: str) -> Target:
     if name.lower() not in TARGETS:
         raise IcosaError(f"there is no target {name!r}: choose from {', '.join(TARGETS)}")
     return TARGETS[name.lower()]
+
+
+def gpu_target(name: str) -> Target:
+    """For whatever a device or a PTX file calls its architecture, listed or not: all of them run the same PTX."""
+    return replace(TARGETS[_GPUS[0]], name=name)
 
 
 def _host_architecture() -> str:
@@ -103,7 +101,7 @@ def target_machine(target: Target, exported: bool = False) -> binding.TargetMach
     create = binding.Target.from_triple(triple(target, exported)).create_target_machine
     if target.architecture == PTX:
         # At any higher level LLVM forms addresses with mul.wide. ptxas does the optimising.
-        return create(target.cpu, "+ptx80" if target.isa.has_clusters else "+ptx70", opt=0)
+        return create(target.cpu, "+ptx70", opt=0)
     if target.architecture == RISCV:  # for bare metal, where code is not relocated
         return create(target.cpu, codemodel="small")
     features = "+reserve-x18" if target.architecture == ARM else ""  # Android, Apple and Windows own that register

@@ -5,7 +5,6 @@ import ctypes
 import importlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 from icosa.ir.errors import IcosaError
@@ -151,12 +150,9 @@ class Device:
         shape = *kernel.grid, kernel.threads, 1, 1, kernel.shared_bytes
         self._call("cuLaunchKernel", kernel.function, *shape, self._stream, _parameters(arguments), 0)
 
-    def record(self, name: str, kernels: Sequence[Kernel], arguments: Sequence[int], overlapped: bool) -> None:
-        """Chains kernels as a graph that `replay` runs. Capturing a stream would fail if another thread waited.
-
-        If `overlapped`, a kernel may start before the last one ends, and must itself wait for that one's results.
-        """
-        graph, nodes = self._own("graph", "cuGraphDestroy", "cuGraphCreate", 0), []
+    def record(self, name: str, kernels: Sequence[Kernel], arguments: Sequence[int]) -> None:
+        """Chains kernels as a graph that `replay` runs. Capturing a stream would fail if another thread waited."""
+        graph, last = self._own("graph", "cuGraphDestroy", "cuGraphCreate", 0), list[Any]()
         for kernel in kernels:
             node = self._api.CUDA_KERNEL_NODE_PARAMS()
             node.func, node.sharedMemBytes, node.kernelParams = (
@@ -166,13 +162,7 @@ class Device:
             )
             node.gridDimX, node.gridDimY, node.gridDimZ = kernel.grid
             node.blockDimX, node.blockDimY, node.blockDimZ = kernel.threads, 1, 1
-            nodes.append(self._call("cuGraphAddKernelNode", graph, [], 0, node))
-        edge = self._api.CUgraphEdgeData()
-        if overlapped:
-            edge.type = self._api.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
-            edge.from_port = self._api.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
-        for before, after in pairwise(nodes):
-            self._call("cuGraphAddDependencies", graph, [before], [after], [edge], 1)
+            last = [self._call("cuGraphAddKernelNode", graph, last, len(last), node)]
         self._own(name, "cuGraphExecDestroy", "cuGraphInstantiate", graph, 0)
 
     def replay(self, name: str, times: int) -> None:

@@ -9,7 +9,6 @@ import numpy as np
 
 from icosa.backends.binary import Binary
 from icosa.backends.engine import Call, Engine, Mode, Record, Results
-from icosa.backends.targets import gpu_target
 from icosa.ir.errors import IcosaError
 from icosa.ir.graph import Program
 from icosa.runtime_cuda.arrays import DeviceArray
@@ -33,7 +32,6 @@ class Cuda(Engine):
         super().__init__(program)
         self._device, self._launches, self._arena_bytes = device, binary.launches, 4 * binary.arena_size
         self._recorded: dict[str, list[int]] = {}  # the arguments in each graph
-        self._overlapped = gpu_target(device.architecture).isa.has_clusters
         weakref.finalize(self, device.close)
         with device.current():
             self._functions = device.load(binary.code, [(x.name, x.shared_bytes) for x in binary.launches])
@@ -102,7 +100,7 @@ class Cuda(Engine):
             name = f"graph of {count}"
             if times and self._recorded.get(name) != arguments:
                 self._recorded.pop(name, None)
-                self._device.record(name, phases * count, arguments, self._overlapped)
+                self._device.record(name, phases * count, arguments)
                 self._recorded[name] = arguments
             self._device.replay(name, times)
 

@@ -1,7 +1,7 @@
 """Interprets integer PTX, one thread block at a time, vectorised over threads.
 
 It fails on an unknown opcode, an out-of-bounds or misaligned access, a read of unwritten memory, a race between two
-barriers, blocks or launches, and a barrier or warp operation that not every thread reaches. It also counts what a
+barriers or between two blocks, and a barrier or warp operation that not every thread reaches. It also counts what a
 GPU's speed depends on: passes over shared memory's banks, and 32-byte sectors of global memory.
 """
 
@@ -12,8 +12,6 @@ from itertools import product
 import numpy as np
 
 WARP, ATOMIC = 32, -2
-RELAXED = "relaxed"  # a barrier that orders no accesses
-RANK_SHIFT = 28  # an address in a cluster's shared memory has the block above this bit
 SIZES = {"8": 1, "16": 2, "32": 4, "64": 8}
 REGISTER_TYPES = {"p": np.bool_, "rs": np.int16, "r": np.int32, "rd": np.int64}
 COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
@@ -67,9 +65,8 @@ class Accesses:
 class Allocation:
     def __init__(self, start, size):
         self.start, self.size = start, size
-        self.changed = False  # by any kernel
         self.data, self.written = np.full(size + -size % 8, 0xA5, np.uint8), np.zeros(size, bool)
-        self.by_threads, self.by_blocks, self.by_clusters = Accesses(), Accesses(), Accesses()
+        self.by_threads, self.by_blocks = Accesses(), Accesses()
 
 
 class Space:
@@ -77,7 +74,7 @@ class Space:
 
     def __init__(self, spacing):
         self.spacing, self.allocations, self.count = spacing, {}, 0
-        self.block = self.cluster = None  # that is running, if there are several
+        self.block = None  # that is running, if there are several
 
     def allocate(self, size):
         self.count += 1
@@ -97,8 +94,7 @@ class Space:
         allocation, offsets = self.find(addresses, size)
         if (offsets & size - 1).any():
             raise PtxError("misaligned access")
-        logs = allocation.by_threads, allocation.by_blocks, allocation.by_clusters
-        for log, owners in zip(logs, (threads, self.block, self.cluster), strict=True):
+        for log, owners in ((allocation.by_threads, threads), (allocation.by_blocks, self.block)):
             if owners is not None:
                 entry = offsets, np.broadcast_to(ATOMIC if atomic else owners, offsets.shape), size
                 (log.reads if values is None else log.writes).append(entry)
@@ -131,51 +127,25 @@ class Kernel:
         self.parameters = re.findall(r"\.param \.u64 [^,)]*?(\w+)\s*[,)]", text)
         self.shared = re.findall(r"\.shared \.align \d+ \.b8 (\w+)\[(\d*)\]", outside.partition(".entry")[0] + text)
         self.threads = int(next(iter(re.findall(r"\.maxntid (\d+)", text)), 0))
-        self.cluster = int(next(iter(re.findall(r"\.reqnctapercluster (\d+)", text)), 1))
         self.instructions, self.labels = [], {}
-        for statement in re.findall(r"[$\w]+:(?!:)|[^\s;{}][^;]*;", text[text.index("{") :]):
+        for statement in re.findall(r"[$\w]+:|[^\s;{}][^;]*;", text[text.index("{") :]):
             if statement.endswith(":"):
                 self.labels[statement[:-1]] = len(self.instructions)
             elif not statement.startswith("."):
                 guard, opcode, rest = re.fullmatch(r"(?:@(!?%\w+)\s+)?([^\s;]+)\s*(.*);", statement, re.S).groups()
                 self.instructions.append((guard, opcode.split("."), re.findall(r"\{[^}]*\}|[^,\s]+", rest)))
 
-    def launch(self, memory, grid, threads, shared_bytes, arguments, early=False):
-        """If `early`, a GPU could start it before the last launch has ended."""
-        assert grid[0] % self.cluster == 0
-        places = [place[::-1] for place in product(*map(range, grid[::-1]))]
-        for first in range(0, len(places), self.cluster):
-            cluster = []
-            for place in places[first : first + self.cluster]:
-                cluster.append(Block(self, memory, place, grid, threads, shared_bytes, arguments, cluster))
-                cluster[-1].early = early
-            memory.cluster = first if len(places) > self.cluster else None
-            self.run_cluster(cluster, memory)
+    def launch(self, memory, grid, threads, shared_bytes, arguments):
+        for number, place in enumerate(product(*map(range, grid))):
+            memory.block = number if grid != (1, 1, 1) else None
+            Block(self, memory, place, grid, threads, shared_bytes, arguments).run()
         for allocation in memory.allocations.values():
-            allocation.by_clusters.check("blocks")
-
-    @staticmethod
-    def run_cluster(blocks, memory):
-        """Blocks take turns, each as far as the next barrier that they share. A lone block is a cluster of one."""
-        runs, spaces = [block.run() for block in blocks], [memory, *(block.spaces["shared"] for block in blocks)]
-        while True:
-            stops = set()
-            for rank, run in enumerate(runs):
-                for space in spaces:
-                    space.block = rank if len(blocks) > 1 else None
-                stops.add(next(run, None))
-            if len(stops) > 1:
-                raise PtxError("divergent barrier")
-            if stops != {RELAXED}:
-                for allocation in (x for space in spaces for x in space.allocations.values()):
-                    allocation.by_blocks.check("blocks")
-            if stops == {None}:
-                return
+            allocation.by_blocks.check("blocks")
 
 
 class Block:
-    def __init__(self, kernel, memory, place, grid, threads, shared_bytes, arguments, cluster):
-        self.kernel, self.threads, self.cluster = kernel, np.arange(threads), cluster
+    def __init__(self, kernel, memory, place, grid, threads, shared_bytes, arguments):
+        self.kernel, self.threads = kernel, np.arange(threads)
         self.spaces = {"global": memory, "shared": Space(1 << 20)}
         known = {name: self.spaces["shared"].allocate(int(size or shared_bytes)) for name, size in kernel.shared}
         known |= dict(zip(kernel.parameters, arguments, strict=True))
@@ -183,8 +153,6 @@ class Block:
             known |= {f"%ctaid.{axis}": number, f"%nctaid.{axis}": count}
         self.values = {name: np.full(threads, value, np.int64) for name, value in known.items()}
         self.values["%tid.x"] = self.threads
-        self.returned = False
-        self.early = False  # whether it has yet to wait for the last launch
         self.active = None  # a mask, or None for every thread
 
     def get(self, operand, dtype):
@@ -201,10 +169,7 @@ class Block:
         )
 
     def run(self):
-        """Runs the threads that are furthest behind, until all wait at one barrier or have returned.
-
-        It yields at each barrier of the cluster.
-        """
+        """Runs the threads that are furthest behind, until all wait at one barrier or have returned."""
         ready, waiting = {0: np.ones(len(self.threads), bool)}, {}
         stops = set(self.kernel.labels.values())
 
@@ -218,12 +183,7 @@ class Block:
                 if waiting or not mask.all():
                     raise PtxError("divergent barrier")
                 self.active = None
-                _, opcode, operands = self.kernel.instructions[position]
-                if opcode[0] == "bar":
-                    self.execute(opcode, operands)
-                elif "arrive" in opcode:
-                    self.op_bar()
-                    yield RELAXED if RELAXED in opcode else position
+                self.execute(*self.kernel.instructions[position][1:])
                 ready[position + 1] = mask
             position = min(ready)
             mask = ready.pop(position)
@@ -236,7 +196,7 @@ class Block:
                     send(ready, position + 1, mask & ~taken)
                 elif guard:
                     raise PtxError(f"unknown opcode: guarded {opcode[0]}")
-                elif opcode[0] in ("bar", "barrier"):
+                elif opcode[0] == "bar":
                     send(waiting, position, mask)
                 elif opcode[0] != "ret":
                     self.execute(opcode, operands)
@@ -246,18 +206,11 @@ class Block:
                     send(ready, position, mask)
                 break
         self.op_bar()
-        self.returned = True
-        if self.early:
-            raise PtxError("race between two launches: a block never waited")
 
     def execute(self, opcode, operands):
         name = opcode[0]
         if name == "bar":
             self.op_bar()
-        elif name == "griddepcontrol":
-            self.early &= opcode[1] != "wait" or self.active is not None
-        elif opcode[:2] == ["ld", "shared::cluster"]:
-            self.load_remote(numpy_type(opcode[-1]), *operands)
         elif name in BINARY or (name in UNARY and "{" not in operands[0] + operands[1]):
             dtype = numpy_type(opcode[-1])
             self.put(operands[0], (BINARY.get(name) or UNARY[name])(*(self.get(x, dtype) for x in operands[1:])))
@@ -359,11 +312,6 @@ class Block:
         base, _, offset = operand.strip("[]").partition("+")
         threads = self.threads if self.active is None else self.threads[self.active]
         addresses, names = self.get(base, np.int64)[threads] + int(offset or 0), registers.strip("{}").split(", ")
-        if space == "global":
-            allocation, _ = self.spaces[space].find(addresses, 1)
-            allocation.changed |= storing
-            if allocation.changed and ("nc" in modes or self.early):
-                raise PtxError("race between two launches" if self.early else "a constant has changed")
         if self.kernel.counts is not None and space != "param":
             self.count(
                 space,
@@ -392,19 +340,6 @@ class Block:
             cost = len(np.unique(warps | addresses >> 5))
             least = int((-(-np.unique(np.unique(warps | addresses) >> 48, return_counts=True)[1] * size // 32)).sum())
         self.kernel.counts.update({(space, kind, size, "cost"): cost, (space, kind, size, "least"): least})
-
-    def op_mapa(self, _, dtype, result, address, rank):
-        self.put(result, self.get(address, dtype) | self.get(rank, dtype) << RANK_SHIFT)
-
-    def load_remote(self, dtype, result, operand):
-        ranks, addresses = np.divmod(self.get(operand.strip("[]"), np.int64), 1 << RANK_SHIFT)
-        loaded = np.zeros(len(self.threads), dtype)
-        for rank in np.unique(ranks):
-            if self.cluster[rank].returned:
-                raise PtxError("out-of-bounds access: that block has returned")
-            shared = self.cluster[rank].spaces["shared"]
-            loaded[ranks == rank] = shared.access(addresses[ranks == rank], None, dtype, 1)[:, 0]
-        self.put(result, loaded)
 
     def op_ld(self, modes, dtype, result, operand):
         self.access(modes, dtype, operand, result)

@@ -178,32 +178,19 @@ class SimulatedGpu:
         self.work(function, (gx, gy, gz), (bx, by, bz), shared, parameters[0])()
 
     def GraphCreate(self, flags):
-        self.unordered = 0  # kernels that do not yet follow another
         return self.make(driver.CUgraph, [])
 
     def GraphAddKernelNode(self, graph, dependencies, count, node):
         """It reads the arguments as the driver would, from what the real bindings laid out."""
         chain = self.find(graph)
-        assert count == 0
+        assert [int(x) for x in dependencies[:count]] == [len(chain)] * bool(chain)
         places = (ctypes.c_void_p * len(self.functions[int(node.func)][1].parameters)).from_address(node.kernelParams)
         arguments = [ctypes.c_ulonglong.from_address(place).value for place in places]
         grid, block = (tuple(getattr(node, f"{kind}Dim{axis}") for axis in "XYZ") for kind in ("grid", "block"))
         chain.append(self.work(node.func, grid, block, node.sharedMemBytes, arguments))
-        self.unordered += len(chain) > 1
         return driver.CUgraphNode(len(chain))
 
-    def GraphAddDependencies(self, graph, sources, targets, edges, count):
-        """Each kernel follows the one that was added before it."""
-        chain = self.find(graph)
-        for source, target, edge in zip(sources[:count], targets, edges, strict=True):
-            assert int(target) == int(source) + 1
-            assert edge.type == edge.from_port
-            assert not edge.type or self.capability >= (9, 0)
-            chain[int(target) - 1] = partial(chain[int(target) - 1], early=bool(edge.type))
-            self.unordered -= 1
-
     def GraphInstantiate(self, graph, flags):
-        assert not self.unordered
         return self.make(driver.CUgraphExec, self.find(graph))
 
     def GraphLaunch(self, graph, stream):

@@ -33,12 +33,6 @@ def spread(monkeypatch, tmp_path):
     monkeypatch.setattr(device, "WIDE_ELEMENTS", 200)
 
 
-@pytest.fixture(params=["block", "cluster"])
-def small_steps(request, monkeypatch, spread):
-    """The wide schedule, with the steps between the wide ones on each machine that can take them."""
-    monkeypatch.setattr(device, "CLUSTER_OPERATIONS", 0 if request.param == "cluster" else 1 << 30)
-
-
 def launches(path):
     return targets.build(Artifact.load(path).program, targets.TARGETS["sm_90"]).launches
 
@@ -58,13 +52,6 @@ def test_the_compiler_chooses_the_schedule(artifact, tmp_path):
     assert [launch.blocks for launch in wide] == [1, 32, 1]
 
 
-@pytest.mark.parametrize(("architecture", "blocks"), [("sm_89", 1), ("sm_90", 8), ("sm_121", 8)])
-def test_long_rows_take_a_cluster_where_there_are_clusters(tmp_path, architecture, blocks):
-    path = served(tmp_path / "m.icosa", nn.Sequential(nn.RMSNorm(12288), nn.RoutedLinear(12288, 256)))
-    first, *_ = targets.build(Artifact.load(path).program, targets.gpu_target(architecture)).launches
-    assert first.blocks == blocks
-
-
 def assert_generates_as_the_reference(artifact):
     prompts = [[1, 2, 3, 4], [9], [7, 7]]
     session, reference = icosa.load(artifact, "cuda"), icosa.load(artifact, "reference")
@@ -77,14 +64,9 @@ def test_narrow_streams_of_unequal_length(artifact, gpu):
     assert_generates_as_the_reference(artifact)
 
 
-def test_wide_streams_of_unequal_length(artifact, gpu, small_steps):
+def test_wide_streams_of_unequal_length(artifact, gpu, spread):
     assert len(launches(artifact)) > 5
     assert_generates_as_the_reference(artifact)
-
-
-def test_a_card_without_clusters_gives_the_same_integers(artifact, spread, monkeypatch):
-    SimulatedGpu(monkeypatch, capability=(8, 0))
-    assert icosa.load(artifact, "cuda").generate([3], 2, 1) == icosa.load(artifact, "reference").generate([3], 2, 1)
 
 
 class Chain(torch.nn.Module):
@@ -96,7 +78,7 @@ class Chain(torch.nn.Module):
         return {"y": x + push, "next_x": self.map(x + push)}
 
 
-def test_a_graph_holds_several_steps(tmp_path, rng, gpu, small_steps, monkeypatch):
+def test_a_graph_holds_several_steps(tmp_path, rng, gpu, spread, monkeypatch):
     """Each call takes two graphs of three steps, and then one of a single step."""
     path = served(tmp_path / "m.icosa", Chain(), *torch.zeros(2, 2, 64))
     monkeypatch.setattr(engine, "_GRAPH_KERNELS", 3 * (len(launches(path)) - 1))
@@ -131,7 +113,7 @@ def convolution(m, x):
         (lambda: Module(convolution, conv=torch.nn.Conv2d(4, 8, 2)), (4, 7, 7), {}),
     ],
 )
-def test_the_wide_schedule_gives_the_references_integers(tmp_path, gpu, small_steps, model, shape, options):
+def test_the_wide_schedule_gives_the_references_integers(tmp_path, gpu, spread, model, shape, options):
     x = torch.randn(2, *shape)
     path = served(tmp_path / "m.icosa", model(), x, **options)
     assert max(launch.blocks * launch.rows for launch in launches(path)) > 1 or options
@@ -162,7 +144,7 @@ def test_a_small_map_reads_its_parts_without_bank_conflicts(tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_120"])
-def test_no_kernel_spills(artifact, small_steps, architecture):
+def test_no_kernel_spills(artifact, spread, architecture):
     binary = targets.build(Artifact.load(artifact).program, targets.TARGETS[architecture])
     text = nvidia.disassemble(nvidia.assemble(binary.code, architecture))
     assert "LDG.E.128" in text

@@ -12,17 +12,9 @@ PROLOGUE = """.entry k(.param .u64 out) {
 EXCHANGE = "st.shared.b32 [%rd4], %r1; {} ld.shared.b32 %r2, [%rd3+20]; st.global.b32 [%rd1], %r2;"
 
 
-MEET = "barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;"
-RELAXED = MEET.replace("arrive", "arrive.relaxed")
-REMOTE = """mov.u32 %r2, %ctaid.x; add.s32 %r3, %r1, %r2; st.shared.b32 [%rd4], %r3; {}
-  cvt.u32.u64 %r4, %rd4; xor.b32 %r5, %r2, 1; mapa.shared::cluster.u32 %r6, %r4, %r5; ld.shared::cluster.b32 %r7, [%r6];
-  {} setp.eq.s32 %p2, %r2, 1; @%p2 bra $end; st.global.b32 [%rd1], %r7; $end:"""
-
-
-def launch(body, blocks=1, cluster=1, early=False):
+def launch(body, blocks=1):
     memory = ptx.Space(1 << 40)
-    kernel = ptx.Kernel(f"{PROLOGUE} .reqnctapercluster {cluster}; {body} ret; }}", "k")
-    kernel.launch(memory, (blocks, 1, 1), 64, 0, [memory.allocate(256)], early)
+    ptx.Kernel(f"{PROLOGUE} {body} ret; }}", "k").launch(memory, (blocks, 1, 1), 64, 0, [memory.allocate(256)])
     return memory.allocations[1].data.view(np.int32).tolist()
 
 
@@ -45,7 +37,6 @@ def test_threads_diverge_and_meet_again():
         ("@%p1 bra $skip; redux.sync.add.s32 %r2, %r1, -1; $skip:", "divergent"),
         ("st.shared.b32 [%rd4], %r1; atom.shared.add.u32 %r2, [%rd3], %r1;", "race"),
         ("ld.shared.v2.b32 {%r2, %r3}, [%rd3+4];", "misaligned"),
-        ("st.global.b32 [%rd1], %r1; ld.global.nc.b32 %r2, [%rd1];", "a constant has changed"),
         ("mul.lo.s32 %r2, %r1, %r1;", "unknown opcode"),
         ("add.f32 %r2, %r1, %r1;", "unknown opcode"),
     ],
@@ -58,21 +49,6 @@ def test_faults_are_caught(body, fault):
 def test_two_blocks_may_not_write_one_word():
     with pytest.raises(ptx.PtxError, match="race between two blocks"):
         launch("st.global.b32 [%rd1], %r1;", blocks=2)
-
-
-def test_a_cluster_shares_memory_between_its_barriers():
-    assert launch(REMOTE.format(MEET, RELAXED), blocks=2, cluster=2) == list(range(1, 65))
-    for before, after, fault in ((RELAXED, RELAXED, "race between two blocks"), (MEET, "", "out-of-bounds")):
-        with pytest.raises(ptx.PtxError, match=fault):
-            launch(REMOTE.format(before, after), blocks=2, cluster=2)
-
-
-def test_a_kernel_that_starts_early_must_wait():
-    wait, store = "griddepcontrol.wait;", "st.global.b32 [%rd1], %r1;"
-    assert launch(wait + store, early=True) == list(range(64))
-    for body in (store + wait, ""):
-        with pytest.raises(ptx.PtxError, match="race between two launches"):
-            launch(body, early=True)
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,11 @@
 """The memory-table kernel as a CUDA thread block runs it, with its tables in shared memory."""
 
-from collections.abc import Callable
-from dataclasses import replace
-
 from icosa.backends.emitter.code import Code, Memory, Value, joined
 from icosa.backends.emitter.direct_kernel import DirectKernel
 from icosa.backends.emitter.machine import Machine
 from icosa.backends.emitter.maps import AddConstant, MapKernel, Row, blocks_read
-from icosa.backends.emitter.nvptx import TABLE_BYTES, THREADS, Grid, shared_array, table_memory
-from icosa.backends.emitter.packed import COSETS, Locate, Operands, PackedKernel, coset_coordinates, multiples
+from icosa.backends.emitter.nvptx import TABLE_BYTES, THREADS, shared_array, table_memory
+from icosa.backends.emitter.packed import COSETS, Locate, PackedKernel, coset_coordinates, multiples
 from icosa.ir.graph import Node
 from icosa.ir.types import Array
 
@@ -44,7 +41,8 @@ class BlockKernel(PackedKernel):
         planes = shared_array(code, "multiples", 4 * _MULTIPLES * _PLANE_WORDS)
 
         def scale(item: Value, _: int) -> None:
-            for plane, value in enumerate(multiples(self.input_block(locate, item).load(item & 3))):
+            x, _table = locate(item >> 2)
+            for plane, value in enumerate(multiples(x.load(item & 3))):
                 planes.store(item + plane * _PLANE_WORDS, value)
 
         def build(item: Value, _: int) -> None:
@@ -59,10 +57,6 @@ class BlockKernel(PackedKernel):
         machine.barrier()
         machine.sweep(self.together * self.slots * COSETS, build, 1)
 
-    def input_block(self, locate: Locate, item: Value) -> Memory:
-        """Of the slot that an item scales a component of."""
-        return locate(item >> 2)[0]
-
     def add_task(self, machine: Machine, *operands: Memory | Value) -> None:
         self.add_terms(machine, *operands)  # type: ignore[arg-type]
 
@@ -75,22 +69,6 @@ class GridKernel(BlockKernel):
 
     def __init__(self, node: Node) -> None:
         super().__init__(node, slab=THREADS, together=1)
-
-    def begin_pass(self, machine: Machine, operands_of: Callable[[Value], Operands], locate: Locate) -> None:
-        """No thread has more than one item of a pass. It reads that one's constants while the inputs are being made."""
-        assert isinstance(machine, Grid)
-        self._input_block = super().input_block(locate, machine.thread & (4 * self.slots - 1))
-        if self.static:
-            weights, *_, stride = operands_of(machine.thread.minimum(self.shares * self.width - 1))
-            # ptxas would move a read-only load below the wait.
-            self._words_loaded = super().static_words(replace(weights, read_only=False), stride)
-        machine.await_inputs()
-
-    def input_block(self, locate: Locate, item: Value) -> Memory:
-        return self._input_block
-
-    def static_words(self, weights: Memory, stride: Value) -> list[Value]:
-        return self._words_loaded
 
     def _sums(self, code: Code) -> Memory:
         return shared_array(code, "sums", 16 * THREADS)

@@ -23,7 +23,6 @@ class Isa:
     index_bits: int = 64  # of a position within one tensor
     address_space: int = 0
     is_ptx: bool = False  # for which LLVM runs no loop passes, and ptxas optimises
-    has_clusters: bool = False  # and dependent launches: both came with sm_90
     counts_zeros: bool = True  # without that instruction, LLVM would call a library or multiply
     multiplies: bool = False  # whether a product may use the hardware multiplier
     grows_stack: bool = False  # whether the stack's pages must first be touched in order, as on Windows
@@ -320,12 +319,6 @@ class Code:
         return Value(
             self, self.builder.call(self.module.globals.get(name) or ir.Function(self.module, signature, name), raws)
         )
-
-    def asm(self, text: str, constraints: str = "", bits: int = 0, *operands: Value) -> Value:
-        """An instruction that LLVM leaves in its place. Its result has `bits`, if it has one."""
-        raws = [operand.raw for operand in operands]
-        signature = ir.FunctionType(ir.IntType(bits) if bits else ir.VoidType(), [raw.type for raw in raws])
-        return Value(self, self.builder.call(ir.InlineAsm(signature, text, constraints, side_effect=True), raws))
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:

@@ -3,14 +3,13 @@
 Narrow: one kernel, in which a block serves a stream for all of its steps, in shared memory.
 
 Wide, if a step has much work or a stream outgrows shared memory: a kernel for each such step, spread over the grid,
-and one between them for the small steps, on one block or one cluster. The grid's y is the stream. The first kernel
+and one between them for the small steps, on one block. The grid's y is the stream. The first kernel
 rewinds each stream and begins its first step. The rest finish that step and begin the next, so they are replayed as a
-graph. From sm_90 on, each of those may be started while the one before it still runs, and waits for that one itself.
+graph.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import groupby
 from typing import NamedTuple
 
@@ -19,7 +18,6 @@ from llvmlite import ir
 from icosa.backends.binary import Launch
 from icosa.backends.emitter import block_kernel, entry
 from icosa.backends.emitter.block_step import BlockEmitter
-from icosa.backends.emitter.cluster import Cluster
 from icosa.backends.emitter.code import Code, Isa, Memory, Value
 from icosa.backends.emitter.flat import MAP, REDUCE, TOP_K, Vector
 from icosa.backends.emitter.nvptx import THREADS, Block, Grid, register
@@ -30,7 +28,6 @@ from icosa.ir.graph import CONST
 SHARED_WORDS = 15 << 10  # beside the tables, a block can have this many on every architecture from sm_80
 WIDE_ELEMENTS = 1 << 14  # a step with fewer takes one block less time than a launch
 _NARROW_THREADS = 1024
-CLUSTER_OPERATIONS = 1 << 15  # for each step: with fewer, a cluster loses more at its barriers than it gains
 _CURSOR = 16  # words: a cache line, for a `_Position` of three 64-bit values
 
 
@@ -94,19 +91,13 @@ class _Phases:
         return [x for step in phase for x in step.reads if x.in_register and x.op != CONST and x not in own]
 
     @contextmanager
-    def _kernel(self, make: Callable[[Code], Block]) -> Iterator[Block]:
+    def _kernel(self, wide: bool) -> Iterator[Block]:
         code = entry.entry_code(self.module, self.isa, f"{entry.ENTRY}_{len(self.launches)}")
-        yield (machine := make(code))
+        machine = Grid(code) if wide else Block(code, _NARROW_THREADS)
+        yield machine
         machine.finish()
         blocks = machine.blocks
-        self.launches.append(Launch(code.function.name, blocks["x"], blocks["z"], machine.block_threads, 0))
-
-    def _small_kernel(self, *phases: list[Step]) -> AbstractContextManager[Block]:
-        steps = [step for phase in phases for step in phase if not step.is_scalar]
-        operations = sum(step.work * (1 + len(step.fused)) for step in steps)
-        if self.isa.has_clusters and operations > CLUSTER_OPERATIONS * len(steps):
-            return self._kernel(Cluster)
-        return self._kernel(partial(Block, threads=_NARROW_THREADS))
+        self.launches.append(Launch(code.function.name, blocks["x"], blocks["z"], machine.threads, 0))
 
     def _arena(self, code: Code) -> Memory:
         return code.pointers[1] + _stream(code).times(self.arena_size)
@@ -115,10 +106,7 @@ class _Phases:
         return (self._arena(code) + self.cursor).of(64)
 
     def _resume(self, code: Code) -> _Position:
-        """Waits for the kernel before this one, and returns from this one if the stream has ended."""
-        if self.isa.has_clusters:
-            code.asm("griddepcontrol.wait;")
-            code.asm("griddepcontrol.launch_dependents;")
+        """Returns from the kernel if the stream has ended."""
         position = _Position.load(self._cursor(code))
         with code.when(position.unfinished().equals(0)):
             code.finish()
@@ -126,30 +114,21 @@ class _Phases:
 
     def emit(self) -> None:
         first, *middle, last = self.phases
-        with self._small_kernel(first) as machine:
+        with self._kernel(wide=False) as machine:
             start = _Position.start(machine.code)
             self._take_floats(machine, start)
             machine.barrier()
             self._begin_step(machine, start, first)
         for phase in middle:
-            self._emit_middle(phase)
-        with self._small_kernel(last, first) as machine:
+            with self._kernel(wide=any(map(_is_wide, phase))) as machine:
+                self._emit_phase(self._emitter(machine, self._resume(machine.code), phase), phase)
+        with self._kernel(wide=False) as machine:
             position = self._resume(machine.code)
             self._take_floats(machine, position.next())
             self._end_step(self._emitter(machine, position, last), last)
             if any(step.vector.details.get("target", [None])[0] == "outputs" for step in first):
                 machine.barrier()  # a sampling call gives every step the same record of outputs
             self._begin_step(machine, position.next(), first)
-
-    def _emit_middle(self, phase: list[Step]) -> None:
-        with self._kernel(Grid) if any(map(_is_wide, phase)) else self._small_kernel(phase) as machine:
-            code = machine.code
-            if isinstance(machine, Grid) and isinstance(phase[0].vector.details.get("kernel"), block_kernel.GridKernel):
-                # It touches no record, and loads its weights before it waits.
-                machine.await_inputs, position = partial(self._resume, code), _Position.start(code)
-            else:
-                position = self._resume(code)
-            self._emit_phase(self._emitter(machine, position, phase), phase)
 
     def _emitter(self, machine: Block, position: _Position, phase: list[Step]) -> StepEmitter:
         code, records, stream = machine.code, self.plan.records, _stream(machine.code)

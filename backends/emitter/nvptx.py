@@ -137,7 +137,6 @@ class Block(Warp):
 
     def __init__(self, code: Code, threads: int) -> None:
         super().__init__(code, register(code, "tid.x"), threads)
-        self.block_threads = threads
         self.blocks = {"x": 1, "z": 1}  # that a launch needs along those axes
         self._partials = Variable(code.constant(0))  # folds take two buffers in turn, so each needs one barrier
 
@@ -148,7 +147,7 @@ class Block(Warp):
     def declare_threads(self) -> None:
         """Makes the function a kernel, and holds ptxas to the registers that so many threads can have."""
         self.code.function.calling_convention = "ptx_kernel"
-        self._annotate("maxntidx", self.block_threads)
+        self._annotate("maxntidx", self.threads)
         self._annotate("minctasm", 1)  # or it would spill to fit a second block
 
     def finish(self) -> None:
@@ -198,7 +197,7 @@ class Block(Warp):
         self._partials.value ^= _PARTIAL_BYTES
         partials = (shared_array(self.code, "partials", 2 * _PARTIAL_BYTES).of(8) + self._partials.value).of(value.bits)
         with self.code.when((self.thread & WARP - 1).equals(0)):
-            partials.store(register(self.code, "tid.x") >> 5, value)
+            partials.store(self.thread >> 5, value)
         self.barrier()
         return self._across_warps(partials, -(-min(self.threads, size) // WARP), combine, neutral)
 
@@ -214,14 +213,10 @@ class Block(Warp):
 
 
 class Grid(Block):
-    """Every block of a launch works on one step of one stream.
-
-    A map kernel that calls `await_inputs` is started early, and may read only constants until then.
-    """
+    """Every block of a launch works on one step of one stream."""
 
     def __init__(self, code: Code) -> None:
         super().__init__(code, THREADS)
-        self.await_inputs: Callable[[], object] = lambda: None
 
     def _along(self, axis: str, wanted: int) -> tuple[Value, Value]:
         """How many blocks there are along an axis, and this one's number."""

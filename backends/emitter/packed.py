@@ -23,7 +23,6 @@ from icosa.ir.kernel import RUN, TABLE_SIZE
 from icosa.ir.types import Array
 
 type Locate = Callable[[Value], tuple[Memory, Memory]]
-type Operands = tuple[Memory, Memory, Memory, Memory, Value]
 COSETS = TABLE_SIZE // 4  # the last is zero
 ENTRY = 8  # bytes
 
@@ -127,8 +126,8 @@ class PackedKernel(MapKernel):
                 """The input block and the table of one of this pass's slots. A spare slot meets only zero blocks."""
                 return row.x + (blocks.load(slot).minimum(self.blocks - 1) << 2), table_of(slot)
 
-            def operands_of(item: Value) -> Operands:
-                """For `add_terms`. Items run over the pass's tasks, then a task's shares, then its outputs."""
+            def output(item: Value, _: int) -> None:
+                """Items run over the pass's tasks, then a task's shares, then its outputs."""
                 later = (item > n * self.width - 1 for n in range(1, self.together * self.shares))
                 share, share_slots = sum(later, code.index(0)), self.slots // self.shares
                 task, own = share >> self.shares.bit_length() - 1, item - share.times(self.width)
@@ -139,23 +138,19 @@ class PackedKernel(MapKernel):
                     operands = weights, tables, tables
                 else:
                     operands = words + j, table_of(first_slot), choices + first_slot
-                return *operands, self.destination(row, item, j), code.index(4 * self.width)
+                self.add_task(crew, *operands, self.destination(row, item, j), code.index(4 * self.width))
 
-            self.begin_pass(machine, operands_of, locate)
             if not self.static:
                 crew.sweep(self.together * self.slots, note_choice, 1)
             self.build_tables(crew, constant, locate)
             crew.barrier()
-            crew.sweep(self.together * self.shares * self.width, lambda i, _: self.add_task(crew, *operands_of(i)), 1)
+            crew.sweep(self.together * self.shares * self.width, output, 1)
             crew.barrier()
             self.finish_pass(crew, row, firsts + first_task)
 
     def destination(self, row: Row, item: Value, output: Value) -> Memory:
         """Where an item's sums are delivered."""
         return row.y + output.times(self.components)
-
-    def begin_pass(self, machine: Machine, operands_of: Callable[[Value], Operands], locate: Locate) -> None:
-        """For a kernel that loads something early."""
 
     def finish_pass(self, machine: Machine, row: Row, first_output: Memory) -> None:
         """For a kernel whose sums are not yet in the result."""
@@ -189,15 +184,12 @@ class PackedKernel(MapKernel):
         """One output's share of one task."""
         tables, slots, pairs = tables.of(8), self.slots // self.shares, (self.components + 1) // 2
         if self.static:
-            blocks = [(word, tables) for word in self.static_words(weights, stride)]
+            fours = [weights.load(stride.times(n), 4, aligned=True) for n in range(slots // 4)]
+            blocks = [(four.lane(lane), tables) for four in fours for lane in range(4)]
         else:
             blocks = [(weights.load(choices.load(k)), tables + k * self.strides[1]) for k in range(slots)]
         totals = sum_blocks(machine.code, (_read_block(word, table, pairs) for word, table in blocks), slots, pairs)
         self.deliver(machine, totals[: self.components], y)
-
-    def static_words(self, weights: Memory, stride: Value) -> list[Value]:
-        fours = [weights.load(stride.times(n), 4, aligned=True) for n in range(self.slots // self.shares // 4)]
-        return [four.lane(lane) for four in fours for lane in range(4)]
 
     def deliver(self, machine: Machine, totals: list[Value], y: Memory) -> None:
         for c, total in enumerate(totals):
