@@ -154,13 +154,14 @@ def compile_(
 @app.command(epilog="Example: icosa ir model.onnx --after lower")
 def ir(
     model: Annotated[Path, Argument(metavar="MODEL|ARTIFACT")],
-    after: Annotated[str | None, Option(help="import, simplify, recognise (the default) or lower.")] = None,
+    after: Annotated[str | None, Option(help="import, simplify, recognise (the default), lower or schedule.")] = None,
+    target: Annotated[str | None, Option(help="Whose schedule to print. The default is this CPU.")] = None,
     factory: Factory = None,
     trust: Trust = False,
 ) -> None:
     """Print a model's IR, or an artifact's served program."""
     with _working("importing"):
-        text = icosa.show_ir(model, after=after, factory=factory, trust=trust)
+        text = icosa.show_ir(model, after=after, target=target, factory=factory, trust=trust)
     sys.stdout.write(text)
 
 

@@ -84,12 +84,15 @@ class Frame:
             results[name] = x.astype(np.int64) if widened else x.copy()
         return results
 
-    def refuse_invalid(self, inputs: Mapping[str, Any]) -> None:
-        self.integers[INVALID][...], ports = 0, self.interface.inputs
+    def refused(self, inputs: Mapping[str, Any]) -> list[str]:
+        """The names of the NumPy inputs that hold a float which their port cannot take."""
         given = {name: inputs[name] for name in self._floats if isinstance(inputs[name], np.ndarray)}
         with np.errstate(over="ignore"):
-            known = [name for name, x in given.items() if ports[name].refused(x.astype(_FLOAT)).any()]
-        raise not_finite(known[:1] or self._floats)
+            return [name for name, x in given.items() if self.interface.inputs[name].refused(x.astype(_FLOAT)).any()]
+
+    def refuse_invalid(self, inputs: Mapping[str, Any]) -> None:
+        self.integers[INVALID][...] = 0
+        raise not_finite(self.refused(inputs)[:1] or self._floats)
 
     def next_states(self) -> dict[str, Array]:
         ports = self.interface.states

@@ -15,7 +15,7 @@ from icosa.ir.artifact import Artifact, is_artifact
 from icosa.ir.errors import IcosaError
 from icosa.ir.graph import Program
 from icosa.ir.text import print_program
-from icosa.pipeline import Pipeline
+from icosa.pipeline import SCHEDULE, Pipeline
 from icosa.reports import LintReport
 from icosa.rules import sheet as sheets
 from icosa.rules.catalogue import RULES
@@ -50,14 +50,36 @@ def lint(
     return LintReport(rules.name, rules.judge(findings, MODEL_RULES), pipeline.judged)
 
 
+def _schedule(program: Program, target: str | None) -> str:
+    from icosa.backends import targets
+    from icosa.backends.emitter.schedule_text import print_schedule
+
+    chosen = targets.find_target(target) if target else targets.host_targets()[0]
+    return print_schedule(targets.planned(program, chosen), chosen.name)
+
+
 def show_ir(
-    model: Any, example_inputs: Any = None, *, after: str | None = None, factory: str | None = None, trust: bool = False
+    model: Any,
+    example_inputs: Any = None,
+    *,
+    after: str | None = None,
+    target: str | None = None,
+    factory: str | None = None,
+    trust: bool = False,
 ) -> str:
-    """The IR after a pass: by default `recognise`, which has one line a map. An artifact shows its served program."""
+    """The IR after a pass: by default `recognise`, which has one line a map. An artifact shows its served program.
+
+    After `schedule`, it gives the steps of the machine code for `target`, or for this CPU.
+    """
+    if target and after != SCHEDULE:
+        raise IcosaError(f"only the schedule depends on a target: ask for the IR after {SCHEDULE}")
     if isinstance(model, str | os.PathLike) and (Path(model).suffix.lower() == ".icosa" or is_artifact(model)):
-        if after not in (None, "lower"):
+        if after not in (None, "lower", SCHEDULE):
             raise IcosaError("an artifact holds only the served program: give the model to see an earlier pass")
-        return Artifact.load(model).text
+        artifact = Artifact.load(model)
+        return _schedule(artifact.program, target) if after == SCHEDULE else artifact.text
     pipeline = Pipeline(open_source(model, example_inputs, factory, trust))
+    if after == SCHEDULE:
+        return _schedule(pipeline.after("lower"), target)
     as_given = "import" if isinstance(pipeline.source.model, Program) else "recognise"
     return print_program(pipeline.after(after or as_given))

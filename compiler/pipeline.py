@@ -21,6 +21,7 @@ from icosa.rules.policy import Policy
 from icosa.rules.threshold import Threshold
 
 PASSES = ("import", "simplify", "recognise", "lower")
+SCHEDULE = "schedule"  # the last pass, which each target makes for itself
 
 
 def _verified(program: Program) -> Program:
@@ -114,7 +115,7 @@ class Pipeline:
 
     def after(self, name: str) -> Program:
         if name not in PASSES:
-            raise IcosaError(f"there is no pass {name!r}: choose from {', '.join(PASSES)}")
+            raise IcosaError(f"there is no pass {name!r}: choose from {', '.join(PASSES)} or {SCHEDULE}")
         if name == "lower":
             return self.lowered(self.snaps(Snap())).program
         return self.imported if name == "import" else self.simplified if name == "simplify" else self.recognised

@@ -16,12 +16,14 @@ from icosa.ir import files
 from icosa.ir.artifact import STAMP_BYTES, TOKENIZER, Artifact
 from icosa.ir.errors import IcosaError
 from icosa.ir.files import PathLike
-from icosa.ir.ports import SATURATED
+from icosa.ir.ports import SATURATED, not_finite
 from icosa.ir.types import Array
 from icosa.machine_code import start_engine
 from icosa.text import Text
 
 type Prompt = str | Sequence[int]
+
+_COPIED_STATE_BYTES = 1 << 16  # `step` works on a copy of a state up to this size, and drops it if an input is bad
 
 
 class SaturationWarning(UserWarning):
@@ -43,6 +45,7 @@ class Session:
         self.saturated = 0  # values clamped so far
         self._state = self._records.states.zeros(1)
         self._frame: Frame | None = None
+        self._state_frame: Frame | None = None  # one that works on that state in place
         self._counter = self._records.states.fields.get(SATURATED)
         self._busy = threading.RLock()
         self._vocabulary = self.interface.language[1].node.size if self.interface.language else 0
@@ -126,7 +129,22 @@ class Session:
                 return self._token_frame.take()
             if self.interface.language and not isinstance(inputs, Mapping):
                 inputs = {self.interface.language[0].name: inputs}
+            if self._state.nbytes > _COPIED_STATE_BYTES and (results := self._step_in_place(inputs, raw)) is not None:
+                return results
             return self._serve(inputs, raw, self._state)
+
+    def _step_in_place(self, inputs: Any, raw: bool) -> dict[str, Array] | None:
+        """Works on the session's own state, so inputs are checked first. Those on a GPU cannot be: they give None."""
+        calls, count, stacked = arrays.as_calls(self.interface.inputs, inputs, self._engine.resident)
+        if not all(isinstance(x, np.ndarray) for x in calls.values()):
+            return None
+        if self._state_frame is None or self._state_frame.key != (count, 1, raw):
+            self._state_frame = Frame(self._engine, count, 1, raw, self._state)
+        if refused := self._state_frame.refused(calls):
+            raise not_finite(refused[:1])
+        results = self._state_frame.serve(calls, stacked)
+        self._note_saturation(self._state)
+        return results
 
     def reset(self) -> None:
         with self._busy:

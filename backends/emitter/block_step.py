@@ -9,11 +9,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from icosa.backends.emitter import nvptx
+from icosa.backends.emitter.arena import words
 from icosa.backends.emitter.code import Memory, Value, Variable
-from icosa.backends.emitter.flat import REDUCE, TOP_K, Vector, View
 from icosa.backends.emitter.schedule import Step
 from icosa.backends.emitter.step import Plan, StepEmitter
-from icosa.ir.graph import CONST
+from icosa.backends.emitter.vectors import Constant, Reduction, Vector
+from icosa.backends.emitter.views import View
 
 HELD_WORDS = 24  # of the 64 registers that a thread of the largest block has
 
@@ -30,12 +31,12 @@ def _overlap(first: Iterable[_Span], second: Sequence[_Span]) -> bool:
 
 def _is_fold(step: Step) -> bool:
     """Whether the whole block reduces one row."""
-    return step.vector.op == REDUCE and step.vector.size == 1
+    return isinstance(step.vector, Reduction) and step.vector.size == 1
 
 
 def _results(step: Step) -> list[Vector]:
     """The vectors that a loop gives, position by position."""
-    return [*step.stored, step.vector] if step.vector.elementwise else step.stored
+    return [*step.stored, step.vector] if step.vector.is_pointwise else step.stored
 
 
 class BlockEmitter(StepEmitter):
@@ -56,7 +57,7 @@ class BlockEmitter(StepEmitter):
 
     def _turns(self, step: Step) -> int:
         """The positions that a thread takes, if the step is one unrolled loop. Otherwise 0."""
-        if step.is_scalar or not (step.vector.elementwise or _is_fold(step)):
+        if step.is_scalar or not (step.vector.is_pointwise or _is_fold(step)):
             return 0
         size = step.vector.operands[0].size if _is_fold(step) else step.vector.size
         turns = -(-size // self.machine.threads)
@@ -68,13 +69,13 @@ class BlockEmitter(StepEmitter):
         readers: dict[Vector, list[int | None]] = defaultdict(list)  # None for one that must read memory
         for step in self.schedule.steps:
             for view in (view for view in step.views if view.vector not in step.fused):
-                readers[view.vector].append(numbers.get(step) if view.index is None else None)
-        words: Counter[int] = Counter()  # held after each step
+                readers[view.vector].append(numbers.get(step) if view.is_whole else None)
+        held: Counter[int] = Counter()  # words, after each step
         for step, number in numbers.items():
             for vector in _results(step):
                 life = range(number, max(filter(None, readers[vector]), default=0))
-                if life and all(words[n] + self._turns(step) <= HELD_WORDS for n in life):
-                    words.update(dict.fromkeys(life, self._turns(step)))
+                if life and all(held[n] + self._turns(step) <= HELD_WORDS for n in life):
+                    held.update(dict.fromkeys(life, self._turns(step)))
                     self._held[vector] = []
                     if None not in readers[vector]:
                         self._unstored.add(vector)
@@ -85,8 +86,8 @@ class BlockEmitter(StepEmitter):
 
     def _spans(self, vectors: Iterable[Vector]) -> list[_Span]:
         """Of those that lie in memory that can change."""
-        places = ((x, *self._place(x)) for x in vectors if x.op != CONST and not x.in_register)
-        return [_Span(memory, start, start + x.size + (x.op == TOP_K)) for x, memory, start in places]
+        places = ((x, *self._place(x)) for x in vectors if not isinstance(x, Constant) and not x.in_register)
+        return [_Span(memory, start, start + words(x)) for x, memory, start in places]
 
     def _step(self, step: Step) -> None:
         self._unrolled = self._turns(step) > 0
@@ -104,7 +105,7 @@ class BlockEmitter(StepEmitter):
             self._stores += stores
 
     def _is_held(self, view: View) -> bool:
-        return self._unrolled and view.index is None and view.vector in self._held
+        return self._unrolled and view.is_whole and view.vector in self._held
 
     def _read(self, view: View, position: Value, lanes: int, values: Mapping[Vector, Value]) -> Value:
         if self._is_held(view) and view.vector not in values:

@@ -48,6 +48,10 @@ class Value:
         return int(getattr(self.raw.type, "element", self.raw.type).width)
 
     @property
+    def is_constant(self) -> bool:
+        return isinstance(self.raw, ir.Constant)
+
+    @property
     def suffix(self) -> str:
         """The type as the names of intrinsics spell it."""
         return f"i{self.bits}" if self.lanes == 1 else f"v{self.lanes}i{self.bits}"
@@ -145,7 +149,7 @@ class Value:
 
     def times(self, factor: int) -> Value:
         """A product with a constant that is not negative, as shifts and adds."""
-        if self.lanes == 1 and isinstance(self.raw, ir.Constant):
+        if self.lanes == 1 and self.is_constant:
             return self.code.constant(self.raw.constant * factor, self.bits)
         terms = [self << bit if bit else self for bit in range(factor.bit_length()) if factor >> bit & 1]
         return sum((term.hidden() for term in terms[1:]), terms[0]) if terms else self & 0

@@ -19,11 +19,10 @@ from icosa.backends.binary import Launch
 from icosa.backends.emitter import block_kernel, entry
 from icosa.backends.emitter.block_step import BlockEmitter
 from icosa.backends.emitter.code import Code, Isa, Memory, Value
-from icosa.backends.emitter.flat import MAP, REDUCE, TOP_K, Vector
 from icosa.backends.emitter.nvptx import THREADS, Block, Grid, register
 from icosa.backends.emitter.schedule import Step
 from icosa.backends.emitter.step import Plan, StepEmitter
-from icosa.ir.graph import CONST
+from icosa.backends.emitter.vectors import Constant, Field, LoopEnd, Map, Reduction, TopK, Turn, Vector
 
 SHARED_WORDS = 15 << 10  # beside the tables, a block can have this many on every architecture from sm_80
 WIDE_ELEMENTS = 1 << 14  # a step with fewer takes one block less time than a launch
@@ -31,11 +30,29 @@ _NARROW_THREADS = 1024
 _CURSOR = 16  # words: a cache line, for a `_Position` of three 64-bit values
 
 
-def _is_wide(step: Step) -> bool:
-    if step.vector.op == MAP:
-        return step.work >= block_kernel.WIDE_BLOCKS
-    rows = step.vector.size // step.vector.details.get("k", 1)
-    return step.work >= WIDE_ELEMENTS and (step.vector.op not in (REDUCE, TOP_K) or rows > 1)
+def _has_much_work(step: Step) -> bool:
+    match vector := step.vector:
+        case Map():
+            return step.work >= block_kernel.WIDE_BLOCKS
+        case Reduction() | TopK() if vector.size == (vector.k if isinstance(vector, TopK) else 1):
+            return False  # one row is one block's work
+    return step.work >= WIDE_ELEMENTS
+
+
+def _wide_steps(steps: list[Step]) -> set[Step]:
+    """Those that are spread over the grid. A loop stays within one kernel, so none of its steps is."""
+    wide, in_loop = set(), False
+    for step in steps:
+        if isinstance(step.vector, Turn | LoopEnd):
+            in_loop = isinstance(step.vector, Turn)
+        elif not in_loop and _has_much_work(step):
+            wide.add(step)
+    return wide
+
+
+def _writes_outputs(step: Step) -> bool:
+    home = step.vector.home
+    return isinstance(home, Field) and home.record == "outputs"
 
 
 def _stream(code: Code) -> Value:
@@ -73,7 +90,8 @@ class _Phases:
     def __init__(self, module: ir.Module, isa: Isa, plan: Plan) -> None:
         self.module, self.isa, self.plan = module, isa, plan
         self.phases: list[list[Step]] = [[]]
-        for wide, steps in groupby(plan.schedule.steps, _is_wide):
+        self.wide = _wide_steps(plan.schedule.steps)
+        for wide, steps in groupby(plan.schedule.steps, self.wide.__contains__):
             if wide:
                 self.phases += [*([step] for step in steps), []]
             else:
@@ -81,14 +99,16 @@ class _Phases:
         if len(self.phases) == 1:  # the first phase and the last are never wide, and are never the same
             self.phases.append([])
         self.kept = dict.fromkeys(x for phase in self.phases for x in self._inherited(phase))
-        self.cursor = plan.schedule.arena_size + -(-len(self.kept) // _CURSOR) * _CURSOR
+        self.cursor = plan.arena.size + -(-len(self.kept) // _CURSOR) * _CURSOR
         self.arena_size = self.cursor + _CURSOR
         self.launches: list[Launch] = []
 
     @staticmethod
     def _inherited(phase: list[Step]) -> list[Vector]:
         own = {step.vector for step in phase}
-        return [x for step in phase for x in step.reads if x.in_register and x.op != CONST and x not in own]
+        return [
+            x for step in phase for x in step.reads if x.in_register and not isinstance(x, Constant) and x not in own
+        ]
 
     @contextmanager
     def _kernel(self, wide: bool) -> Iterator[Block]:
@@ -120,13 +140,13 @@ class _Phases:
             machine.barrier()
             self._begin_step(machine, start, first)
         for phase in middle:
-            with self._kernel(wide=any(map(_is_wide, phase))) as machine:
+            with self._kernel(wide=not self.wide.isdisjoint(phase)) as machine:
                 self._emit_phase(self._emitter(machine, self._resume(machine.code), phase), phase)
         with self._kernel(wide=False) as machine:
             position = self._resume(machine.code)
             self._take_floats(machine, position.next())
             self._end_step(self._emitter(machine, position, last), last)
-            if any(step.vector.details.get("target", [None])[0] == "outputs" for step in first):
+            if any(map(_writes_outputs, first)):
                 machine.barrier()  # a sampling call gives every step the same record of outputs
             self._begin_step(machine, position.next(), first)
 
@@ -145,7 +165,7 @@ class _Phases:
         return BlockEmitter(machine, self.plan, memories, phase)
 
     def _emit_phase(self, emitter: StepEmitter, phase: list[Step]) -> None:
-        kept = emitter.memories["arena"] + self.plan.schedule.arena_size
+        kept = emitter.memories["arena"] + self.plan.arena.size
         slots = {x: kept + slot for slot, x in enumerate(self.kept)}
         emitter.registers = {x: slots[x].load() for x in self._inherited(phase)}
         emitter.emit(phase)
@@ -176,8 +196,8 @@ class _Phases:
 
 def emit_device(module: ir.Module, isa: Isa, plan: Plan) -> tuple[list[Launch], int]:
     """The launches, and the words of global memory that each stream needs."""
-    resident = plan.schedule.arena_size + plan.records.states.size
-    if resident <= SHARED_WORDS and not any(map(_is_wide, plan.schedule.steps)):
+    resident = plan.arena.size + plan.records.states.size
+    if resident <= SHARED_WORDS and not _wide_steps(plan.schedule.steps):
         entry.emit_entry(machine := Block(entry.entry_code(module, isa), THREADS), plan, BlockEmitter)
         machine.declare_threads()
         return [Launch(entry.ENTRY, 0, 1, THREADS, 4 * resident)], 0

@@ -85,7 +85,7 @@ def emit_entry(
     code, records, schedule = machine.code, plan.records, plan.schedule
     data, arena, states, inputs, outputs, lengths = code.pointers
     streams, mode, input_stride, output_stride = code.integers
-    with machine.streams(streams, arena, states, (schedule.arena_size, records.states.size)) as (stream, work, state):
+    with machine.streams(streams, arena, states, (plan.arena.size, records.states.size)) as (stream, work, state):
         input_at, output_at = (Variable(stream.times(record.size)) for record in (records.inputs, records.outputs))
         with code.loop(lengths.load(stream)):
             row, output = inputs + input_at.advance(input_stride), outputs + output_at.advance(output_stride)

@@ -14,11 +14,10 @@ from llvmlite import ir
 
 from icosa.backends.emitter.code import Code, Isa, Memory, Value, Variable
 from icosa.backends.emitter.entry import ENTRY, INTEGERS, POINTERS, emit_entry, entry_code
-from icosa.backends.emitter.flat import MAP
 from icosa.backends.emitter.machine import Machine
-from icosa.backends.emitter.maps import MapKernel
 from icosa.backends.emitter.schedule import Step
 from icosa.backends.emitter.step import Plan, StepEmitter
+from icosa.backends.emitter.vectors import Map
 
 CALL, HELP = "icosa_call", "icosa_help"
 SHARED_BLOCKS = 1 << 14  # a smaller map takes less time than handing it over
@@ -58,38 +57,39 @@ class Team:
 
     def __init__(self, plan: Plan, make_machine: Callable[[Code], Machine], threads: int) -> None:
         self.plan, self.make_machine, self.threads = plan, make_machine, threads
-        self.jobs = [step for step in plan.schedule.steps if step.vector.op == MAP and self._parts(step) > 1]
-        scratch = max((step.vector.details["kernel"].scratch_size for step in self.jobs), default=0)
+        maps = (step.vector for step in plan.schedule.steps if isinstance(step.vector, Map))
+        self.jobs = [vector for vector in maps if self._parts(vector) > 1]
+        scratch = max((job.kernel.scratch_size for job in self.jobs), default=0)
         self.share = _SLOT + scratch + -scratch % _SLOT
-        self.arena_size = plan.schedule.arena_size + threads * self.share * bool(self.jobs)
+        self.arena_size = plan.arena.size + threads * self.share * bool(self.jobs)
 
-    def _parts(self, step: Step) -> int:
+    def _parts(self, vector: Map) -> int:
         """Of its rows if it has enough, and otherwise of each row."""
-        if step.work < SHARED_BLOCKS:
+        kernel = vector.kernel
+        if kernel.work < SHARED_BLOCKS:
             return 1
-        kernel: MapKernel = step.vector.details["kernel"]
         return self.threads if kernel.rows >= self.threads else kernel.parts
 
     def slot(self, arena: Memory, part: Value) -> Memory:
-        return arena + self.plan.schedule.arena_size + part.times(self.share)
+        return arena + self.plan.arena.size + part.times(self.share)
 
     def _do_part(self, data: Memory, arena: Memory, job: Value, part: Value) -> None:
         code = data.code
         emitter = StepEmitter(self.make_machine(code), self.plan, {"constants": data, "arena": arena})
-        for number, step in enumerate(self.jobs, 1):
-            rows, scratch = step.vector.details["kernel"].rows, self.slot(arena, part) + _SLOT
+        for number, vector in enumerate(self.jobs, 1):
+            rows, scratch = vector.kernel.rows, self.slot(arena, part) + _SLOT
             by_rows = rows >= self.threads
             with code.when(job.equals(number)):
                 share = -(-rows // self.threads) if by_rows else rows
                 first = part.times(share * by_rows)
                 with code.loop((first + share).minimum(rows), 1, first) as row:
-                    emitter.map_row(step, row, scratch, None if by_rows else part)
+                    emitter.map_row(vector, row, scratch, None if by_rows else part)
 
     def run_part(self, data: Memory, arena: Memory, job: Value, part: Value) -> None:
         data.code.outlined("icosa_part", self._do_part, data, arena, job, part)
 
-    def share_map(self, machine: Machine, data: Memory, arena: Memory, step: Step) -> None:
-        code, parts, number = machine.code, self._parts(step), self.jobs.index(step) + 1
+    def share_map(self, machine: Machine, data: Memory, arena: Memory, vector: Map) -> None:
+        code, parts, number = machine.code, self._parts(vector), self.jobs.index(vector) + 1
         with code.loop(parts, 1, 1) as part:
             _write(self.slot(arena, part), number)
         self.run_part(data, arena, code.constant(number), code.index(0))
@@ -120,11 +120,11 @@ class _TeamEmitter(StepEmitter):
         super().__init__(machine, plan, memories)
         self.team = team
 
-    def map(self, step: Step) -> None:
-        if step in self.team.jobs:
-            self.team.share_map(self.machine, self.memories["constants"], self.memories["arena"], step)
+    def map(self, step: Step, vector: Map) -> None:
+        if vector in self.team.jobs:
+            self.team.share_map(self.machine, self.memories["constants"], self.memories["arena"], vector)
         else:
-            super().map(step)
+            super().map(step, vector)
 
 
 def emit_host(module: ir.Module, isa: Isa, plan: Plan, make_machine: Callable[[Code], Machine], threads: int) -> Team:

@@ -2,12 +2,17 @@
 
 from collections.abc import Callable
 
-from icosa.backends.emitter.code import Value
+from icosa.backends.emitter.code import Value, Variable
+
+_UNROLLED_BITS, _BITS_A_TURN = 14, 5  # a product with a longer multiplier is a loop
 
 
 def shift_and_add(a: Value, b: Value, bits: int, carry: int = 0) -> Value:
     """`(a * low bits of b + carry) >> bits`, exactly, in the width of `a`. Each step halves the sum so far."""
-    total = a.code.constant(carry, a.bits)
+    return _add_and_halve(a.code.constant(carry, a.bits), a, b, bits)
+
+
+def _add_and_halve(total: Value, a: Value, b: Value, bits: int) -> Value:
     for bit in range(bits):
         if a.code.isa.is_ptx:  # the choice stays off the chain, and ptxas joins each shift to the next add
             total = (total + b.has_bit(bit).choose(a, 0)) >> 1
@@ -16,11 +21,22 @@ def shift_and_add(a: Value, b: Value, bits: int, carry: int = 0) -> Value:
     return total
 
 
-def _product(a: Value, b: Value, shift: int, signed: bool) -> Value:
+def _looped_shift_and_add(a: Value, b: Value, bits: int, carry: int) -> Value:
+    """The same in a fraction of the code, which LLVM also builds much sooner."""
+    turns, first = divmod(bits, _BITS_A_TURN)
+    total, rest = Variable(shift_and_add(a, b, first, carry).spread(b.lanes)), Variable(b >> first)
+    with a.code.loop(turns):
+        total.value = _add_and_halve(total.value, a, rest.value, _BITS_A_TURN)
+        rest.value >>= _BITS_A_TURN
+    return total.value
+
+
+def product(a: Value, b: Value, shift: int, signed: bool) -> Value:
+    is_looped = shift > _UNROLLED_BITS and not b.is_constant and not a.code.isa.is_ptx
     if a.code.isa.multiplies:
         return (a.resized(64).hardware_product(b.resized(64)) + (1 << shift - 1)).logical_shift(shift).resized(32)
     b = b.spread(max(a.lanes, b.lanes))  # a scalar condition would become a branch, which cannot be predicted
-    total = shift_and_add(a, b, shift, 1 << shift - 1)
+    total = (_looped_shift_and_add if is_looped else shift_and_add)(a, b, shift, 1 << (shift - 1))
     return (b < 0).choose(total - a, total) if signed else total
 
 
@@ -38,6 +54,6 @@ ELEMENTWISE: dict[str, Callable[..., Value]] = {
     "equal": lambda a, b: a.equals(b).resized(32),
     "select": lambda condition, a, b: condition.nonzero().choose(a, b),
     "headroom": lambda x: x.leading_zeros() - 2,
-    "product": _product,
-    "copy": lambda x, **_: x,
+    "product": product,
+    "copy": lambda x: x,
 }

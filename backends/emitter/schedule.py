@@ -1,11 +1,28 @@
-"""Orders flat vectors into steps, fusing elementwise chains, and gives each buffer its place in the arena."""
+"""Orders flat vectors into steps, and fuses elementwise chains. `arena.py` then gives each buffer its place."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from icosa.backends.emitter.code import LINE_WORDS
-from icosa.backends.emitter.flat import CONCAT, COPY, MAP, TOP_K, ZERO, Flattened, Vector, View
-from icosa.ir.graph import CONST, INPUT, Program
+from icosa.backends.emitter.flat import Flattened
+from icosa.backends.emitter.in_place import all_needs, write_in_place
+from icosa.backends.emitter.vectors import (
+    After,
+    Carry,
+    Constant,
+    Contraction,
+    Field,
+    Joined,
+    LoopEnd,
+    Map,
+    Pointwise,
+    Store,
+    Stored,
+    Updated,
+    Vector,
+)
+from icosa.backends.emitter.views import View
+from icosa.ir.graph import Node, Program
 
 
 @dataclass(eq=False)
@@ -27,71 +44,89 @@ class Step:
 
     @property
     def work(self) -> int:
-        """Blocks for a map, and otherwise the elements that it passes over."""
-        if kernel := self.vector.details.get("kernel"):
-            return int(kernel.work)
-        return max([self.vector.size, *(operand.size for operand in self.vector.operands)])
+        """Blocks for a map, terms for a contraction, and otherwise the elements that it passes over."""
+        match vector := self.vector:
+            case Map():
+                return vector.kernel.work
+            case Contraction():
+                return vector.size * vector.node.inputs[0].shape[2]
+            case Updated():
+                return vector.operands[1].size
+        return max([vector.size, *(operand.size for operand in vector.operands)])
 
     @property
     def is_scalar(self) -> bool:
         """Whether it is one register operation, which every thread does for itself."""
-        return self.vector.elementwise and self.vector.in_register
+        return self.vector.is_pointwise and self.vector.in_register
 
 
 class Schedule:
-    """A `COPY` with a `target` writes into another buffer, or into a record: that is how results leave.
-
-    The steps in `for_outputs` are those that the next state does not need, so a prompt skips them.
-    """
+    """The steps in `for_outputs` are those that the next state does not need, so a prompt skips them."""
 
     def __init__(self, program: Program, flat: Flattened) -> None:
-        self._route_results(program, flat)
-        self._order = {vector: position for position, vector in enumerate(flat.vectors)}
+        for name, node in program.results.items():
+            flat.add(Store(node.size, [flat.views[node]], target=Field(node.size, record="outputs", name=name)))
+        following = {flat.views[state].vector: _readable(flat, node) for state, node in program.states.items()}
+        # The stores of state are made last of all, but until then they stand for its readers.
+        stores = [flat.add(Store(view.size, [view], target=state)).vector for state, view in following.items()]
+        vectors = [vector for vector in write_in_place(flat.vectors, last=stores) if vector not in stores]
+
+        self._order = {vector: position for position, vector in enumerate(vectors)}
         self._users: dict[Vector, set[Vector]] = defaultdict(set)
         for vector in flat.vectors:
             for operand in vector.operands:
                 self._users[operand.vector].add(vector)
-        self._pending: set[Vector] = set()
+        self._pending: set[Vector] = set()  # pointwise vectors that wait for a reader to be fused into
         self.steps: list[Step] = []
-        stores = flat.vectors[len(flat.vectors) - len(program.states) :]
-        for_state = set(stores)
-        for vector in reversed(flat.vectors):
-            for_state.update(operand.vector for operand in vector.operands if vector in for_state)
-        start = self._place([vector for vector in flat.vectors if vector in for_state and vector not in stores])
-        self.for_outputs = slice(start, self._place([vector for vector in flat.vectors if vector not in for_state]))
-        self._place(stores)
-        self.offsets: dict[Vector, int] = {}
-        self.arena_size = self._allocate()
 
-    @staticmethod
-    def _route_results(program: Program, flat: Flattened) -> None:
-        for name, node in program.results.items():
-            flat.add(COPY, node.size, flat.views[node], in_memory=True, target=("outputs", name))
-        # All of the next state is in buffers or registers before any of the old is overwritten.
-        following = {}
-        for state, node in program.states.items():
-            view = flat.views[node]
-            ready = view.vector.op != INPUT and (view.vector.in_register or view.vector.op == CONST)
-            view.vector.in_memory |= not ready
-            following[state] = flat.add(COPY, node.size, view, in_memory=True) if view.vector.op == INPUT else view
-        for state, view in following.items():
-            flat.add(COPY, view.size, view, in_memory=True, target=("states", state.name))
+        for_state = all_needs(stores)
+        self._place(vector for vector in vectors if vector in for_state)
+        copies = self._copy_overwritten(following)
+        start = len(self.steps)
+        self._place(vector for vector in vectors if vector not in for_state)
+        self.for_outputs = slice(start, len(self.steps))
+        self._store(copies)
 
-    def _place(self, vectors: list[Vector]) -> int:
-        """Gives the number of steps so far."""
+    def _place(self, vectors: Iterable[Vector]) -> None:
         for vector in vectors:
-            if vector.op == CONCAT:
-                start = 0
-                for part in vector.operands:
-                    self._emit(Vector(COPY, part.size, [part], {"target": (vector, start)}, in_memory=True))
-                    start += part.size
-            elif vector.elementwise and vector.size > 1 and not vector.in_memory:
-                self._pending.add(vector)
-            elif vector.op not in (CONST, INPUT):
-                if vector.op == MAP and vector.details["kernel"].accumulates:
-                    self._emit(Vector(ZERO, vector.size, [], {"target": (vector, 0)}, in_memory=True))
-                self._emit(vector)
-        return len(self.steps)
+            match vector:
+                case Constant() | Field() | After():
+                    pass
+                case Joined() | Carry():
+                    start = 0
+                    for part in vector.operands:
+                        self._emit(Store(part.size, [part], target=vector, start=start))
+                        start += part.size
+                case LoopEnd():
+                    self._store(self._copy_overwritten(dict(zip(vector.carries, vector.operands, strict=True))))
+                    self.steps.append(Step(LoopEnd(1, turn=vector.turn, carries=vector.carries)))
+                case _ if vector.is_pointwise and vector.size > 1 and not vector.in_memory:
+                    self._pending.add(vector)
+                case Map() if vector.kernel.accumulates:
+                    self._emit(Store(vector.size, target=vector))
+                    self._emit(vector)
+                case Updated() if not vector.in_place:
+                    self._emit(Store(vector.size, vector.operands[:1], target=vector))
+                    vector.operands[0] = View.whole(vector)
+                    self._emit(vector)
+                case _:
+                    self._emit(vector)
+
+    def _copy_overwritten(self, following: dict[Vector, View]) -> dict[Vector, View]:
+        """Makes every next value safe from the stores of the others. One that is already in its place is left out."""
+        safe = {}
+        for old, new in following.items():
+            if new.is_whole and new.vector.home is old:
+                continue
+            if new.vector.home in following or new.vector in self._pending:
+                self._emit(copy := Pointwise(new.size, [new], op="copy", in_memory=True))
+                new = View.whole(copy)
+            safe[old] = new
+        return safe
+
+    def _store(self, following: dict[Vector, View]) -> None:
+        for old, new in following.items():
+            self._emit(Store(new.size, [new], target=old))
 
     def _emit(self, vector: Vector) -> None:
         fused, reads = set(), list(vector.operands)
@@ -103,29 +138,15 @@ class Schedule:
         inside = fused | {vector}
         step = Step(vector, sorted(fused, key=self._order.__getitem__))
         step.stored = [x for x in step.fused if not self._users[x] <= inside]
-        if vector.op == MAP:
-            step.scratch = Vector("scratch", vector.details["kernel"].scratch_size, in_memory=True)
+        if isinstance(vector, Map):
+            step.scratch = Stored(vector.kernel.scratch_size)
         for x in step.stored:
             x.in_memory = True
         self.steps.append(step)
 
-    def _allocate(self) -> int:
-        """First fit. Buffers are freed only after vector steps, so reusing one seldom costs a GPU a barrier."""
-        last_use: dict[Vector, int] = {}
-        for number, step in enumerate(self.steps):
-            last_use.update(dict.fromkeys(step.reads, number))
-        live: dict[Vector, tuple[int, int]] = {}
-        end = LINE_WORDS
-        for number, step in enumerate(self.steps):
-            written = step.vector.details.get("target", (step.vector,))[0]
-            for vector in (x for x in (written, *step.stored, step.scratch) if isinstance(x, Vector)):
-                if not vector.in_register and vector not in self.offsets:
-                    size, offset = -(-(vector.size + (vector.op == TOP_K)) // LINE_WORDS) * LINE_WORDS, 0
-                    for low, high in sorted(live.values()):
-                        if offset + size > low:
-                            offset = high
-                    self.offsets[vector], live[vector] = offset, (offset, offset + size)
-                    end = max(end, offset + size)
-            if not step.is_scalar and step.vector.op != ZERO:
-                live = {vector: span for vector, span in live.items() if last_use.get(vector, 0) > number}
-        return end
+
+def _readable(flat: Flattened, node: Node) -> View:
+    """A next value that will be in a buffer or a register before any old one is overwritten."""
+    view = flat.views[node]
+    view.vector.in_memory |= view.vector.size > 1
+    return view

@@ -1,27 +1,43 @@
 """Emits one step of a scheduled program."""
 
+import math
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
-from icosa.backends.emitter import primitives, selection
+from icosa.backends.emitter import addresses, primitives, selection
+from icosa.backends.emitter.addresses import Addresses
+from icosa.backends.emitter.arena import Arena
 from icosa.backends.emitter.code import Constants, Memory, Value, joined
-from icosa.backends.emitter.flat import MAP, READ, REDUCE, TOP_K, ZERO, Vector, View
+from icosa.backends.emitter.contraction import contract
 from icosa.backends.emitter.machine import Machine
 from icosa.backends.emitter.maps import Row
 from icosa.backends.emitter.schedule import Schedule, Step
+from icosa.backends.emitter.vectors import (
+    Constant,
+    Contraction,
+    Field,
+    LoopEnd,
+    Map,
+    Pointwise,
+    Reduction,
+    Store,
+    TableRead,
+    TopK,
+    Turn,
+    Updated,
+    Vector,
+)
+from icosa.backends.emitter.views import View
 from icosa.backends.engine import Records
 from icosa.ir.artifact import narrowest
-from icosa.ir.graph import CONST, INPUT
+from icosa.ir.strided import Strided
 from icosa.ir.types import Array
 
-
-def _run_length(index: Array, step: int, limit: int) -> int:
-    """The largest power of two, up to `limit`, such that every aligned run of `index` that long rises by `step`."""
-    breaks = np.flatnonzero(np.diff(index) != step) + 1
-    common = int(np.gcd.reduce(breaks, initial=np.gcd(limit, index.size)))
-    return common & -common
+type Values = Mapping[Vector, Value]  # of the vectors that have been computed at one position of a loop
 
 
 @dataclass(frozen=True)
@@ -32,6 +48,10 @@ class Plan:
     records: Records
     constants: Constants = field(default_factory=Constants)
 
+    @cached_property
+    def arena(self) -> Arena:
+        return Arena(self.schedule.steps)
+
 
 class StepEmitter:
     """`memories` holds the addresses of the constants, the arena, and the records of states, inputs and outputs."""
@@ -41,6 +61,7 @@ class StepEmitter:
         self.schedule, self.records = plan.schedule, plan.records
         self.registers: dict[Vector, Value] = {}
         self.row_size = 0  # of the loop being emitted: every vector starts a whole number of vectors into a row
+        self._open_loop = ExitStack()
 
     def emit(self, steps: Iterable[Step]) -> None:
         """Code that is not a step needs a `barrier` before it touches what these did."""
@@ -51,11 +72,30 @@ class StepEmitter:
         self.machine.barrier()
 
     def _step(self, step: Step) -> None:
-        if step.is_scalar:
-            self.row_size = 1
-            self.registers[step.vector] = self._compute(step.vector, self.code.index(0), 1, {})
-        else:
-            {REDUCE: self._reduce, TOP_K: self._top_k, MAP: self.map}.get(step.vector.op, self._loop)(step)
+        self.row_size = 1
+        match vector := step.vector:
+            case _ if step.is_scalar:
+                self.registers[vector] = self._compute(vector, self.code.index(0), 1, {})
+            case Reduction():
+                self._reduce(step, vector)
+            case TopK():
+                self._top_k(vector)
+            case Map():
+                self.map(step, vector)
+            case Contraction():
+                operands = [self._memory(operand.vector) for operand in vector.operands]
+                contract(self.machine, vector.node, operands, self._memory(vector))
+            case Updated():
+                self._update(step, vector)
+            case Turn():
+                count = self._scalar(vector.operands[0])
+                self.barrier()
+                self.registers[vector] = self._open_loop.enter_context(self.code.loop(count)).resized(32)
+            case LoopEnd():
+                self.barrier()
+                self._open_loop.close()
+            case _:
+                self._loop(step)
 
     def _constant(self, array: Array) -> Memory:
         return self.plan.constants.add(self.memories["constants"], array)
@@ -65,81 +105,63 @@ class StepEmitter:
 
     def _place(self, vector: Vector) -> tuple[str, int]:
         """Which of the memories holds a vector that is not constant, and the word at which it starts."""
-        owner: str | Vector
-        if vector.op == INPUT:
-            place = vector.details["node"].name
-            owner = "states" if place in self.records.states.fields else "inputs"
-        elif "target" in vector.details:
-            owner, place = vector.details["target"]
-        else:
-            owner, place = vector, 0
-        if isinstance(owner, Vector):
-            return "arena", self.schedule.offsets[owner] + int(place)
-        return owner, int(getattr(self.records, owner).fields[place].start)
+        home, start = vector.home, vector.start if isinstance(vector, Store) else 0
+        if isinstance(home, Field):
+            return home.record, int(getattr(self.records, home.record).fields[home.name].start) + start
+        return "arena", self.plan.arena.offsets[home] + start
 
     def _memory(self, vector: Vector) -> Memory:
-        if vector.op == CONST:
-            return self._constant(vector.details["node"].array.astype(np.int32))
+        if isinstance(vector, Constant):
+            return self._constant(vector.node.array.astype(np.int32))
         name, start = self._place(vector)
         return self.memories[name] + start
 
     def _narrow_memory(self, vector: Vector) -> Memory:
-        if vector.op != CONST:
-            return self._memory(vector)
-        node = vector.details["node"]
-        return self._constant(node.array.astype(narrowest(node.bounds)))
+        if isinstance(vector, Constant):
+            return self._constant(vector.node.array.astype(narrowest(vector.node.bounds)))
+        return self._memory(vector)
 
-    def _load(self, memory: Memory, index: Array | None, position: Value, lanes: int) -> Value:
-        """Elements `index[position:][:lanes]`, in as few loads as the index allows."""
-        if index is None or (np.diff(index) == 1).all():
-            return memory.load(position + (0 if index is None else int(index[0])), lanes).resized(32)
-        if (index == index[0]).all():
-            return memory.load(int(index[0])).resized(32)
-        limit = int(np.gcd(lanes, self.row_size))
-        adjacent, repeated = _run_length(index, 1, limit), _run_length(index, 0, limit)
-        run = max(adjacent, repeated)
-        starts = self._constant(index[::run].astype(np.int32)) + (position >> run.bit_length() - 1)
-        parts = [memory.load(starts.load(part), adjacent).spread(run) for part in range(lanes // run)]
-        return joined(parts).resized(32)
+    def _addresses(self, position: Value, lanes: int) -> Addresses:
+        return Addresses(self._constant, position, lanes, self.row_size)
 
-    def _read(self, view: View, position: Value, lanes: int, values: Mapping[Vector, Value]) -> Value:
+    def _read(self, view: View, position: Value, lanes: int, values: Values) -> Value:
         """A scalar may stand for all of the lanes."""
         vector = view.vector
         if known := values.get(vector) or self.registers.get(vector):
             return known
-        if vector.op == CONST and (node := vector.details["node"]).bounds[0] == node.bounds[1]:
-            return self.code.constant(node.bounds[0])
-        if vector.op == CONST and view.index is not None and view.size <= 4 * vector.size:
-            expanded = node.array.ravel()[view.index].astype(narrowest(node.bounds))
-            return self._constant(expanded).load(position, lanes).resized(32)
-        return self._load(self._narrow_memory(vector), view.index, position, lanes)
+        if isinstance(vector, Constant):
+            low, high = vector.node.bounds
+            if low == high:
+                return self.code.constant(low)
+            if not view.is_whole and view.size <= 4 * vector.size:
+                expanded = vector.node.array.ravel()[view.indices()].astype(narrowest((low, high)))
+                return self._constant(expanded).load(position, lanes).resized(32)
+        return self._addresses(position, lanes).load(self._narrow_memory(vector), view)
 
-    def _compute(self, vector: Vector, position: Value, lanes: int, values: Mapping[Vector, Value]) -> Value:
-        if vector.op == ZERO:
-            return self.code.constant(0)
-        if vector.op == READ:
+    def _scalar(self, view: View) -> Value:
+        return self._read(view, self.code.index(0), 1, {})
+
+    def _compute(self, vector: Vector, position: Value, lanes: int, values: Values) -> Value:
+        if isinstance(vector, TableRead):
             return self._table_read(vector, position, lanes, values)
         operands = [self._read(operand, position, lanes, values) for operand in vector.operands]
-        return primitives.ELEMENTWISE[vector.op](*operands, **vector.details)
+        if isinstance(vector, Pointwise):
+            return primitives.ELEMENTWISE[vector.op](*operands, **vector.attributes)
+        return operands[0] if operands else self.code.constant(0)
 
-    def _table_read(self, vector: Vector, position: Value, lanes: int, values: Mapping[Vector, Value]) -> Value:
-        (table, chosen), stride = vector.operands, vector.details["stride"]
-        assert table.index is not None
+    def _table_read(self, vector: TableRead, position: Value, lanes: int, values: Values) -> Value:
+        (table, chosen), here = vector.operands, self._addresses(position, lanes)
         if chosen.vector.size == 1:
-            index = self._read(chosen, position, 1, values).times(stride)
-            return self._load(self._narrow_memory(table.vector) + index, table.index, position, lanes)
-        adjacent = _run_length(table.index, 1, int(np.gcd(lanes, self.row_size)))
-        if chosen.index is not None and (run := _run_length(chosen.index, 0, adjacent)) > 1:  # one index, many elements
-            picks, offsets = (
-                View(chosen.vector, chosen.index[::run]),
-                self._constant(table.index[::run].astype(np.int32)),
-            )
-            places = ((position >> run.bit_length() - 1) + part for part in range(lanes // run))
-            starts = (self._read(picks, at, 1, {}).times(stride) + offsets.load(at) for at in places)
-            return joined([self._narrow_memory(table.vector).load(start, run) for start in starts]).resized(32)
-        index = self._read(chosen, position, lanes, values).times(stride)
-        if table.index.any():
-            index += self._constant(table.index.astype(np.int32)).load(position, lanes)
+            index = self._read(chosen, position, 1, values).times(vector.stride)
+            return here.load(self._narrow_memory(table.vector) + index, table)
+        if (run := chosen.run_length(0, table.run_length(1, here.alignment))) > 1:  # one index, many elements
+            indices, memory = self._narrow_memory(chosen.vector), self._narrow_memory(table.vector)
+            pairs = zip(here.starts(chosen, run), here.starts(table, run), strict=True)
+            starts = (indices.load(place).resized(32).times(vector.stride) + offset for place, offset in pairs)
+            return joined([memory.load(start, run) for start in starts]).resized(32)
+        index = self._read(chosen, position, lanes, values).times(vector.stride)
+        if table.only_place != 0:
+            index += here.places(table)
         memory = self._memory(table.vector) if lanes > 1 else self._narrow_memory(table.vector)
         return self.machine.gather(memory, index).resized(32)
 
@@ -154,54 +176,79 @@ class StepEmitter:
             self._write(vector, position, values[vector], lanes)
         return values
 
+    def _loop_row(self, step: Step) -> int:
+        """The length of the rows in which to run a loop. Long views with odd rows are fast only row by row."""
+        size, lanes = step.vector.size, self.machine.lanes
+        long_views = (x.places for x in step.views if x.size > addresses.LONG_CHUNK * addresses.SHORT_TABLE)
+        row = math.gcd(size, *(places.shape[-1] for places in long_views if isinstance(places, Strided)))
+        return row if row % lanes and row > 2 * lanes else size
+
     def _loop(self, step: Step) -> None:
-        def body(position: Value, lanes: int) -> None:
-            value = self._compute(step.vector, position, lanes, self._fuse(step, position, lanes))
-            self._write(step.vector, position, value, lanes)
+        self.row_size = self._loop_row(step)
+        with self.machine.rows(step.vector.size // self.row_size, self.row_size) as (machine, _, start):
 
-        self.row_size = step.vector.size
-        self.machine.sweep(step.vector.size, body)
+            def body(offset: Value, lanes: int) -> None:
+                position = offset if self.row_size == step.vector.size else start + offset
+                value = self._compute(step.vector, position, lanes, self._fuse(step, position, lanes))
+                self._write(step.vector, position, value, lanes)
 
-    def _reduce(self, step: Step) -> None:
-        vector, (operand,) = step.vector, step.vector.operands
+            machine.sweep(self.row_size, body)
+
+    def _update(self, step: Step, vector: Updated) -> None:
+        _, rows, first = vector.operands
+        target = self._memory(vector) + self._scalar(first).times(vector.stride)
+        self.row_size = rows.size // vector.blocks
+        with self.machine.rows(vector.blocks, self.row_size) as (machine, block, start):
+            written = target + block.times(vector.size // vector.blocks)
+
+            def body(offset: Value, lanes: int) -> None:
+                position = start + offset
+                written.store(
+                    offset, self._read(rows, position, lanes, self._fuse(step, position, lanes)).spread(lanes)
+                )
+
+            machine.sweep(self.row_size, body)
+
+    def _reduce(self, step: Step, vector: Reduction) -> None:
+        (operand,) = vector.operands
         self.row_size = operand.size // vector.size
-        neutral = self.code.constant(0 if vector.details["combine"] == "add" else -(1 << 31))
+        neutral = self.code.constant(0 if vector.op == "add" else -(1 << 31))
         with self.machine.rows(vector.size, self.row_size) as (machine, row, start):
 
             def term(offset: Value, lanes: int) -> Value:
                 position = start + offset
                 return self._read(operand, position, lanes, self._fuse(step, position, lanes)).spread(lanes)
 
-            result = machine.fold(self.row_size, term, primitives.ELEMENTWISE[vector.details["combine"]], neutral)
+            result = machine.fold(self.row_size, term, primitives.ELEMENTWISE[vector.op], neutral)
             if vector.in_register:
                 self.registers[vector] = result
             else:
                 with machine.once():
                     self._memory(vector).store(row, result)
 
-    def _top_k(self, step: Step) -> None:
-        source, details = step.vector.operands[0].vector, step.vector.details
-        rows, k = step.vector.size // details["k"], details["k"]
+    def _top_k(self, vector: TopK) -> None:
+        source, k = vector.operands[0].vector, vector.k
+        rows = vector.size // k
         size = source.size // rows
         with self.machine.rows(rows, size) as (machine, row, start):
-            values, result = self._memory(source) + start, self._memory(step.vector) + row.times(k)
+            values, result = self._memory(source) + start, self._memory(vector) + row.times(k)
             if k == 1:
                 index = selection.first_largest(machine, values.load, size)
                 with machine.once():
                     result.store(0, index)
-            elif details["ordered"]:
+            elif vector.ordered:
                 selection.top_k(machine, values, size, k, result)
             else:
-                selection.top_set(machine, values, size, k, result, details["bounds"])
+                selection.top_set(machine, values, size, k, result, vector.bounds)
 
-    def map_row(self, step: Step, number: Value, scratch: Memory, part: Value | None = None) -> None:
-        kernel = step.vector.details["kernel"]
-        x, route = (self._memory(step.vector.operands[i].vector) for i in (0, -1))
-        y = self._memory(step.vector) + number.times(kernel.row_size)
+    def map_row(self, vector: Map, number: Value, scratch: Memory, part: Value | None = None) -> None:
+        kernel = vector.kernel
+        x, route = (self._memory(vector.operands[i].vector) for i in (0, -1))
+        y = self._memory(vector) + number.times(kernel.row_size)
         row = Row(x + number.times(4 * kernel.blocks), route + number.times(kernel.fan_in), y, scratch)
         kernel.emit(self.machine, self._constant, row, part)
 
-    def map(self, step: Step) -> None:
+    def map(self, step: Step, vector: Map) -> None:
         assert step.scratch
-        with self.machine.map_rows(step.vector.details["kernel"].rows) as number:
-            self.map_row(step, number, self._memory(step.scratch))
+        with self.machine.map_rows(vector.kernel.rows) as number:
+            self.map_row(vector, number, self._memory(step.scratch))

@@ -36,7 +36,7 @@ class _Interface:
     @property
     def work_words(self) -> int:
         outputs = self.plan.records.outputs.size * bool(self.plan.records.interface.language)
-        return self.plan.schedule.arena_size + outputs + 1 + LINE_WORDS
+        return self.plan.arena.size + outputs + 1 + LINE_WORDS
 
     def _function(self, verb: str, pointers: int, integers: int, returns: bool = True) -> Code:
         return Code(self.module, self.target.isa, f"{self.name}_{verb}", pointers, integers, returns)
@@ -50,7 +50,7 @@ class _Interface:
         lengths = work + (self.work_words - 1)
         lengths.store(0, steps.resized(32))
         data = Memory(code, code.builder.bitcast(self.module.globals[_CONSTANTS], ir.PointerType()))
-        pointers = data, arena, state, inputs, outputs or arena + self.plan.schedule.arena_size, lengths
+        pointers = data, arena, state, inputs, outputs or arena + self.plan.arena.size, lengths
         code.call(ENTRY, None, *pointers, *map(code.index, (1, mode, self.plan.records.inputs.size, 0)))
 
     @staticmethod

@@ -94,16 +94,16 @@ class _Cell:
 def _run(cell: _Cell, x: Node, lengths: Node | None, backwards: bool) -> list[Node]:
     """For `x [time, batch, features]`: the hidden value at each time, and the last state.
 
-    A row's hidden values beyond its length are zero. The loop takes only as many turns as the longest row needs.
+    A row's hidden values beyond its length are zero. Forwards, the loop takes only the longest row's turns.
     """
     (times, batch, _), zero = x.shape, constant(0.0)
     inputs, initial = matmul(x, cell.weights) + cell.bias, cell.initial(batch)
     if times == 1 and lengths is None:
         state = cell.step(build.reshape(inputs, batch, -1), initial)
         return [build.reshape(state[0], 1, batch, -1), *state]
-    count = constant(times) if lengths is None else build.reshape(build.reduce_max(lengths, [0]))
+    count = constant(times) if lengths is None or backwards else build.reshape(build.reduce_max(lengths, [0]))
     turn = make("loop", count)
-    time = build.maximum(count - 1 - turn, 0) if backwards else turn
+    time = (times - 1) - turn if backwards else turn
     state = [loop_building.carry(part, turn) for part in initial]
     following = cell.step(build.take(inputs, time), state)
     shown = following[0]

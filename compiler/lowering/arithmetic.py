@@ -58,7 +58,7 @@ def add(a: Scaled, b: Scaled, precision: Precision = FULL) -> Scaled:
     e = build.maximum(a.e, b.e)
     twice = shifted_down(a.m, e - a.e) + shifted_down(b.m, e - b.e)
     carry = constant(1)
-    if precision.recurrent and not (precision.noisy or precision.may_share):
+    if precision.recurrent and not (a.rough or b.rough):
         carry = build.select(_dropped_bits(a, e) + _dropped_bits(b, e), 1, (twice >> 1) & 1)
     m = (twice + carry) >> 1
     rough = a.rough or b.rough

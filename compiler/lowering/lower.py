@@ -186,7 +186,10 @@ class _Lowering:
             self.inputs.append(placeholder(node.name, node.type, obstacles.input_range(self.program, node), is_state))
             return self.inputs[-1]
         by_rows = ports.exponent_shape(node.shape)
-        shares = not is_state and _only_maps_read(self.model, node, node.size // math.prod(by_rows))
+        if is_state:
+            shares = self.precisions.is_mapped(self.program.states[node])
+        else:
+            shares = _only_maps_read(self.model, node, node.size // math.prod(by_rows))
         exponent_type = Type(I32, by_rows if shares else node.shape)
         m = placeholder(node.name, Type(I32, node.shape), (-LIMIT, LIMIT), is_state)
         e = placeholder(node.name + ports.EXPONENT, exponent_type, ports.EXPONENT_RANGE, is_state)
@@ -280,8 +283,8 @@ class _Lowering:
             y = self.integers[node]
             return {name: self.clamped(y, *self.integers[state].bounds, node, f"state {state.name}") if state else y}
         x = self.floats[node]
-        if not state and (x.shares_exponents or self.is_sampled(name)):
-            x = x.normalised(ports.row_axes(node.shape))
+        if self.floats[state].rough if state else x.shares_exponents or self.is_sampled(name):
+            x = x.aligned(ports.row_axes(node.shape)) if state else x.normalised(ports.row_axes(node.shape))
             m, e = x.m, build.broadcast(build.clamp(x.e, *ports.EXPONENT_RANGE), ports.exponent_shape(node.shape))
         else:
             m, e = (x if state else x.normal).stored()

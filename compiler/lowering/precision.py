@@ -23,7 +23,7 @@ _LARGE_TABLE, _LONG_ROW, _COLUMN_SPREAD = 4096, 16, 2.0**8
 class Precision:
     bits: int = _FULL_BITS  # of a multiplier
     noisy: bool = False
-    may_share: bool = False  # whether its elements may share exponents
+    may_share: bool = False  # whether elements that come from a map may go on sharing exponents
     is_mapped: bool = False  # whether it is linear in a map's result, so that its small elements are only noise
     recurrent: bool = False  # whether its errors come back through state, and so can add up
 
@@ -189,10 +189,14 @@ class Precisions:
         self._delicate = _decays(program, self._feedback) | _cancelling(program) | _ranked(program)
         self._delicate |= scoring_nodes(program)
 
+    def is_mapped(self, node: Node) -> bool:
+        """Whether it is linear in one map's result."""
+        return node in self._mapped
+
     def __getitem__(self, node: Node) -> Precision:
         recurrent = node in self._feedback
         if node not in self._noisy:
-            return Precision(recurrent=recurrent)
+            return Precision(may_share=node in self._absorbed, recurrent=recurrent)
         shared = Precision(may_share=node in self._absorbed, is_mapped=node in self._mapped, recurrent=recurrent)
         if node in self._delicate:
             return shared

@@ -7,7 +7,7 @@ from icosa.ir.chains import chain_sources
 from icosa.ir.graph import Node, Program
 from icosa.ir.ops.contraction import MOST_TERMS
 from icosa.ir.types import F32
-from icosa.passes.writes import as_write
+from icosa.passes.writes import as_write, untransposed_write
 
 _FEWEST_TERMS = _FEWEST_COLUMNS = 8  # of a contraction: a smaller product is faster element by element
 
@@ -33,6 +33,8 @@ def prepare(program: Program) -> Program:
             return operands[0] * (1 / operands[1])
         if node.op == "matmul" and not _is_contraction(node):
             return _elementwise_product(*operands)
+        if node.op == "update" and operands[0].op == "transpose":
+            return untransposed_write(*operands, axis=node.attributes["axis"])
         return as_write(*operands) if node.op == "select" else None
 
     return program.rewrite(program.stage, rule)

@@ -130,6 +130,8 @@ def _growth(folds: Node, growths: Array, x: Scaled) -> Node:
     """What `folds` of two octaves add to the result's exponent."""
 
     def times(factor: int) -> Node:
+        if factor == 0:
+            return constant(0)
         if abs(factor).bit_count() != 1:
             return obstacles.integer_op("mul", [folds, constant(factor)], {})
         size = folds << (abs(factor).bit_length() - 1)

@@ -47,3 +47,10 @@ def as_write(condition: Node, row: Node, cache: Node) -> Node | None:
     inside = build.clamp(position, 0, shape[axis] - 1)
     old = build.take(cache, build.reshape(inside, 1), axis)
     return make("update", cache, build.select(make("equal", inside, position), row, old), inside, axis=axis)
+
+
+def untransposed_write(table: Node, rows: Node, start: Node, axis: int) -> Node:
+    """The same `update` of a transposed table, made before the transpose. Exporters put the written axis first."""
+    order = table.attributes["order"]
+    written = make("update", table.inputs[0], build.transpose(rows, *np.argsort(order)), start, axis=order[axis])
+    return build.transpose(written, *order)
