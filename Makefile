@@ -12,7 +12,7 @@ demo: build/bytelm.icosa
 	$(BIN)/icosa run $< --prompt "def parse(" --tokens 1000 --seed 1
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # mypy needs the folders nested as they are installed, so it reads a tree of links.
 lint: $(VENV)/installed

@@ -42,7 +42,7 @@ def test_hostile_inputs_to_random_graphs(tmp_path, seed):
 
 
 def test_the_fuzzer_sees_a_product_that_is_too_short(tmp_path, monkeypatch):
-    monkeypatch.setattr("icosa.lowering.arithmetic._leading_bits", lambda x, _: x >> 22 << 22)
+    monkeypatch.setattr("icosa.lowering.arithmetic._leading_bits", lambda x, bits: (x >> 22) << (bits - 8))
     assert any(fuzzing.trial(seed, tmp_path)[0] for seed in range(20))
 
 

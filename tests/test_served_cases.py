@@ -17,7 +17,7 @@ from icosa.ir.artifact import Artifact
 from icosa.pipeline import Pipeline
 from icosa.rules.policy_file import load_policy
 
-PARTS = 12
+PARTS = 32
 ILL_CONDITIONED = (
     "test_dynamicquantizelinear",  # -2.5 / (5 / 255) is a tie, which the last bit of the scale decides
     "test_log1p_near_negative_one_float64",  # the input is -1 in float32
@@ -89,5 +89,5 @@ def test_every_case_that_compiles_is_served_as_onnx_says(cases, part):
             if found[name].shape[2:] != expected.shape or not _matches(found[name][0, 0], expected):
                 wrong.append(case.name)
     assert not wrong, ", ".join(wrong)
-    assert checked > 100
-    assert refused < 8
+    assert checked > 30
+    assert refused < 5
