@@ -6,7 +6,7 @@ PACKAGES := geometry ir rules backends runtime_cuda nn
 EXAMPLE := examples/bytelm
 stop = { echo "error: $(1)" >&2; exit 1; }
 
-.PHONY: demo test lint bench fair gpu wheels docs
+.PHONY: demo test lint bench fair gpu wheels docs golden
 
 demo: build/bytelm.icosa
 	$(BIN)/icosa run $< --prompt "def parse(" --tokens 1000 --seed 1
@@ -49,6 +49,9 @@ docs: $(VENV)/installed
 	sed '/^## /,$$d' docs/rules.md > build/rules.md
 	$(BIN)/icosa explain | cat build/rules.md - > docs/rules.md
 	$(BIN)/python -m icosa.frontend.coverage > docs/ops.md
+
+golden: $(VENV)/installed
+	ICOSA_REWRITE_GOLDEN=1 $(BIN)/pytest tests/test_golden.py
 
 .PHONY: build/bytelm.icosa
 build/bytelm.icosa: $(VENV)/installed-demo

@@ -1,5 +1,7 @@
 """Small models for tests, and the checks that they share."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -9,6 +11,8 @@ from onnx import helper, numpy_helper
 import icosa
 from icosa.backends.emitter.code import integer_type
 from icosa.backends.targets import host_targets
+
+ROOT = Path(__file__).parents[1]
 
 
 class Graph:
