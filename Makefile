@@ -51,7 +51,7 @@ docs: $(VENV)/installed
 	$(BIN)/python -m icosa.frontend.coverage > docs/ops.md
 
 golden: $(VENV)/installed
-	ICOSA_REWRITE_GOLDEN=1 $(BIN)/pytest tests/test_golden.py
+	ICOSA_REWRITE_GOLDEN=1 $(BIN)/pytest tests/project/test_golden.py
 
 .PHONY: build/bytelm.icosa
 build/bytelm.icosa: $(VENV)/installed-demo

@@ -15,7 +15,7 @@ from timing import BUILD
 
 import icosa
 from icosa import ir, nn
-from icosa.session import Session
+from icosa.serving.session import Session
 
 
 def compiled(factory: Callable[..., torch.nn.Module], *arguments: float) -> Path:

@@ -15,7 +15,7 @@ from timing import race, use_one_core
 
 import icosa
 from icosa import nn
-from icosa.geometry.snap import snap_map
+from icosa.geometry.icosian.snap import snap_map
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "bytelm"
 sys.path.insert(0, str(EXAMPLE))

@@ -25,7 +25,7 @@ from timing import Warm, cores
 
 import icosa
 from icosa.backends.exporters.c_header import identifier
-from icosa.ir import files
+from icosa.ir.artifact import files
 from icosa.rules.sheet import Sheet
 
 SHEET = Sheet.load(Path(__file__).with_suffix(".toml"))

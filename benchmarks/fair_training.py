@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from icosa import nn
-from icosa.ir import files
+from icosa.ir.artifact import files
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "examples" / "bytelm"))

@@ -22,7 +22,7 @@ import torch
 
 import icosa
 from icosa import nn
-from icosa.ir import files
+from icosa.ir.artifact import files
 
 ROOT = Path(__file__).parents[1]
 SANITIZERS = ("memcheck", "racecheck", "initcheck", "synccheck")

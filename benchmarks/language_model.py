@@ -15,7 +15,7 @@ from tables import Row
 from timing import Sampler, Warm, cores
 
 import icosa
-from icosa.session import Session
+from icosa.serving.session import Session
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples" / "bytelm"))
 import model as models

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "helpers"))
 from support import Graph
 
 WIDTH, GROUPS, LAYERS = 4096, 4, 24

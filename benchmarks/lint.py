@@ -19,7 +19,7 @@ def write_transformer(nodes: int, path: Path) -> None:
     """Blocks of width 64 on 16 tokens, with norms and GELU written out. One node in six is a MatMul."""
     import numpy as np
 
-    sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "helpers"))
     from support import Graph
 
     g, rng = Graph(), np.random.default_rng(0)

@@ -7,38 +7,38 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from icosa.auditing import audit as audit
-    from icosa.benchmarking import bench as bench
-    from icosa.codebooks import codebook as codebook
-    from icosa.comparing import parity as parity
-    from icosa.compiling import compile as compile
-    from icosa.compiling import draft_sheet as draft_sheet
-    from icosa.exporting import export as export
+    from icosa.commands.audit import audit as audit
+    from icosa.commands.bench import bench as bench
+    from icosa.commands.codebook import codebook as codebook
+    from icosa.commands.compile import compile as compile
+    from icosa.commands.compile import draft_sheet as draft_sheet
+    from icosa.commands.export import export as export
+    from icosa.commands.lint import lint as lint
+    from icosa.commands.lint import show_ir as show_ir
+    from icosa.commands.parity import parity as parity
     from icosa.geometry import compute_axis_codebook as compute_axis_codebook
     from icosa.geometry import compute_axis_codebooks as compute_axis_codebooks
     from icosa.geometry import encode_axes as encode_axes
     from icosa.geometry import quantize_axes as quantize_axes
     from icosa.ir.errors import IcosaError as IcosaError
-    from icosa.linting import lint as lint
-    from icosa.linting import show_ir as show_ir
-    from icosa.reports import RuleError as RuleError
-    from icosa.session import Session as Session
-    from icosa.session import inspect as inspect
-    from icosa.session import load as load
+    from icosa.reports.verdicts import RuleError as RuleError
+    from icosa.serving.session import Session as Session
+    from icosa.serving.session import inspect as inspect
+    from icosa.serving.session import load as load
     from icosa.training.audit import TrainingAudit as TrainingAudit
 
 _API = {
-    "auditing": ("audit",),
-    "benchmarking": ("bench",),
-    "codebooks": ("codebook",),
-    "comparing": ("parity",),
-    "compiling": ("compile", "draft_sheet"),
-    "exporting": ("export",),
+    "commands.audit": ("audit",),
+    "commands.bench": ("bench",),
+    "commands.codebook": ("codebook",),
+    "commands.parity": ("parity",),
+    "commands.compile": ("compile", "draft_sheet"),
+    "commands.export": ("export",),
     "geometry": ("compute_axis_codebook", "compute_axis_codebooks", "encode_axes", "quantize_axes"),
     "ir.errors": ("IcosaError",),
-    "linting": ("lint", "show_ir"),
-    "reports": ("RuleError",),
-    "session": ("Session", "inspect", "load"),
+    "commands.lint": ("lint", "show_ir"),
+    "reports.verdicts": ("RuleError",),
+    "serving.session": ("Session", "inspect", "load"),
     "training.audit": ("TrainingAudit",),
 }
 

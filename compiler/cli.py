@@ -22,7 +22,7 @@ from icosa.ir.errors import IcosaError, printable
 if TYPE_CHECKING:
     from rich.status import Status
 
-    from icosa.reports import Report
+    from icosa.reports.verdicts import Report
 
 _SETTINGS: dict[str, Any] = {"no_args_is_help": True, "add_completion": False, "rich_markup_mode": None}
 app = typer.Typer(
@@ -136,7 +136,7 @@ def compile_(
 
     It checks the rules, lowers to integers and measures the export gap.
     """
-    from icosa.reports import RuleError
+    from icosa.reports.verdicts import RuleError
 
     options: dict[str, Any] = {"data": data, "sheet": sheet, "policy": policy, "strict": strict, "snap": snap}
     options |= {"calibration": calibration, "fresh": fresh, "mantissa_bits": mantissa_bits, "activations": activations}
@@ -191,7 +191,8 @@ def run(
     force: Force = False,
 ) -> None:
     """Generate text from an artifact, or run it on arrays."""
-    from icosa import arrays, outputs
+    from icosa.commands import outputs
+    from icosa.serving import arrays
 
     if prompt is not None and not (input_ or output or raw):
         _generate(icosa.load(artifact, backend, threads, target), prompt, tokens, seed)
@@ -222,7 +223,7 @@ def parity(
 @app.command(epilog="Example: icosa inspect model.icosa --format json")
 def inspect(artifact: ArtifactPath, style: Style = Format.TEXT) -> None:
     """Verify an artifact and print what it records."""
-    from icosa.reports import manifest_text
+    from icosa.reports.verdicts import manifest_text
 
     manifest = icosa.inspect(artifact)
     print(json.dumps(manifest, indent=2) if style == Format.JSON else manifest_text(manifest))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 
 from icosa.frontend.source import Source
-from icosa.geometry.snap import Snap, SnappedMap, snap_map
+from icosa.geometry.icosian.snap import Snap, SnappedMap, snap_map
 from icosa.ir import usage
 from icosa.ir.errors import IcosaError
 from icosa.ir.graph import CONST, Node, Program
@@ -15,10 +15,12 @@ from icosa.lowering.obstacles import obstacles
 from icosa.passes.one_hot import lookups
 from icosa.passes.recognise import EXACT_TERMS, recognise
 from icosa.passes.simplify import simplify
-from icosa.rules import density, functions, serving
+from icosa.rules import serving
 from icosa.rules.findings import Finding
+from icosa.rules.nonlinear import functions
 from icosa.rules.policy import Policy
-from icosa.rules.threshold import Threshold
+from icosa.rules.sums import density
+from icosa.rules.sums.threshold import Threshold
 
 PASSES = ("import", "simplify", "recognise", "lower")
 SCHEDULE = "schedule"  # the last pass, which each target makes for itself

@@ -1,9 +1,14 @@
 """The 120 unit icosians, the alphabet of weights built from them, the snaps onto it, and projective codebooks."""
 
-from icosa.geometry.extraction import compute_axis_codebook, compute_axis_codebooks, encode_axes, quantize_axes
-from icosa.geometry.procrustes import align, similarity
-from icosa.geometry.projective import collapse, icosian_axes
-from icosa.geometry.uniformity import (
+from icosa.geometry.codebooks.extraction import (
+    compute_axis_codebook,
+    compute_axis_codebooks,
+    encode_axes,
+    quantize_axes,
+)
+from icosa.geometry.codebooks.procrustes import align, similarity
+from icosa.geometry.codebooks.projective import collapse, icosian_axes
+from icosa.geometry.codebooks.uniformity import (
     deviation,
     pentachoron_cv,
     random_control,

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from icosa.geometry import alphabet
-from icosa.ir.artifact import narrowest
+from icosa.geometry.icosian import alphabet
+from icosa.ir.artifact.container import narrowest
 from icosa.ir.graph import CONST, Node, Program
 from icosa.ir.ops import MAPS
 from icosa.ir.types import F32, ICOSIAN

@@ -1,6 +1,6 @@
 """The verifier, which runs after every pass and on every artifact that is loaded."""
 
-from icosa.geometry import alphabet
+from icosa.geometry.icosian import alphabet
 from icosa.ir.errors import IRError
 from icosa.ir.graph import CONST, INPUT, STATE, Node, Program, infer, next_name, prove
 from icosa.ir.loops import find_loops

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from icosa.geometry.projective import unit_axes
+from icosa.geometry.codebooks.projective import unit_axes
 
 
 class AxisQuantiser(nn.Module):

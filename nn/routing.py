@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from icosa.geometry.icosians import left_matrix
+from icosa.geometry.icosian.icosians import left_matrix
 from icosa.nn.containers import Sequential
 from icosa.nn.layers import Gate, Head, ReLU, Resize
 from icosa.nn.quaternion import QuaternionMap, RoutedLinear

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from icosa.geometry.snap import Snap, snap_map
+from icosa.geometry.icosian.snap import Snap, snap_map
 from icosa.nn.quaternion import QuaternionMap
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import lark
 
-from icosa.ir import files
+from icosa.ir.artifact import files
 from icosa.ir.errors import IcosaError
 from icosa.ir.types import Location
 from icosa.rules.catalogue import ERROR, RULES, WARNING, find_rule, select_rules

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from icosa.ir import files
+from icosa.ir.artifact import files
 from icosa.ir.errors import IcosaError, first_line
 from icosa.ir.graph import Program
 from icosa.ir.ops import MAPS

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from icosa.backends.binary import Binary
-from icosa.backends.engine import Call, Engine, Mode, Record, Results
+from icosa.backends.runtime.binary import Binary
+from icosa.backends.runtime.engine import Call, Engine, Mode, Record, Results
 from icosa.ir.errors import IcosaError
 from icosa.ir.graph import Program
 from icosa.runtime_cuda.arrays import DeviceArray

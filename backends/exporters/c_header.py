@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from icosa.backends.engine import Record, Records
+from icosa.backends.runtime.engine import Record, Records
 from icosa.ir.graph import Program
 from icosa.ir.types import Bounds
 

@@ -6,7 +6,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import TensorProto
 
-from icosa.backends.audit import ALLOWED, FLOAT, MULTIPLIER, UNKNOWN, Audit
+from icosa.backends.audit.opcodes import ALLOWED, FLOAT, MULTIPLIER, UNKNOWN, Audit
 from icosa.ir.errors import IcosaError, first_line
 
 # None of these gives a float unless it reads one, or has an attribute that holds one or names its type.

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from icosa.ir.artifact import narrowest
+from icosa.ir.artifact.container import narrowest
 from icosa.ir.errors import IcosaError
 
 BOOL, INT32, INT64 = TensorProto.BOOL, TensorProto.INT32, TensorProto.INT64

@@ -10,9 +10,9 @@ from typing import Any, cast
 import numpy as np
 
 from icosa.backends.exporters.onnx_builder import INT32, UINT32, Builder, Value
-from icosa.geometry import alphabet
-from icosa.geometry.alphabet import Blocks
-from icosa.ir import cayley, kernel
+from icosa.geometry.icosian import alphabet
+from icosa.geometry.icosian.alphabet import Blocks
+from icosa.ir.encodings import cayley, kernel
 from icosa.ir.graph import Node
 from icosa.ir.types import Array
 

@@ -9,7 +9,7 @@ from onnx import helper
 
 from icosa.backends.exporters.onnx_builder import INT32, Builder, Value, check_size
 from icosa.backends.exporters.onnx_primitives import Primitives
-from icosa.ir.artifact import TOKENIZER, Artifact
+from icosa.ir.artifact.container import TOKENIZER, Artifact
 from icosa.ir.graph import Node, Program, next_name
 from icosa.ir.ports import EXPONENT
 

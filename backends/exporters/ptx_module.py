@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from icosa.backends import targets
-from icosa.backends.emitter.code import ALIGNMENT
-from icosa.backends.engine import Record, Records
+from icosa.backends.codegen.code import ALIGNMENT
+from icosa.backends.runtime.engine import Record, Records
 from icosa.ir.graph import Program
 
 

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from icosa.frontend.onnx_graph import Imported, import_model
 from icosa.frontend.tensors import declared_shape, graph_inputs
-from icosa.ir import files
+from icosa.ir.artifact import files
 from icosa.ir.errors import IcosaError, first_line
 from icosa.ir.graph import Program, with_states_by_name
 from icosa.ir.text import parse_program

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from icosa.ir import files
+from icosa.ir.artifact import files
 from icosa.ir.errors import IcosaError, first_line
 from icosa.ir.graph import CONST, Node, constant, placeholder
 from icosa.ir.types import F32, I32, Array, Shape, Type

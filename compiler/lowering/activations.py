@@ -8,9 +8,10 @@ from functools import cache
 
 import numpy as np
 
-from icosa.geometry import alphabet, icosians
-from icosa.geometry.alphabet import MAX_SHIFT, ZERO
-from icosa.ir import build, cayley, kernel
+from icosa.geometry.icosian import alphabet, icosians
+from icosa.geometry.icosian.alphabet import MAX_SHIFT, ZERO
+from icosa.ir import build
+from icosa.ir.encodings import cayley, kernel
 from icosa.ir.graph import Node, constant, make
 from icosa.ir.types import Array
 from icosa.lowering.scaled import WIDTH, Scaled, offset, rounded_shift

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from icosa.geometry.snap import SnappedMap
+from icosa.geometry.icosian.snap import SnappedMap
 from icosa.ir import build, ports
 from icosa.ir.chains import Chain, chain_sources
 from icosa.ir.errors import IcosaError

@@ -7,9 +7,10 @@ or:      %y = cayley_map %fields, @codes, @route    with each block of %x snappe
 
 import numpy as np
 
-from icosa.geometry.icosians import PHI
-from icosa.geometry.snap import GAIN_BITS, SnappedMap
-from icosa.ir import build, cayley, kernel
+from icosa.geometry.icosian.icosians import PHI
+from icosa.geometry.icosian.snap import GAIN_BITS, SnappedMap
+from icosa.ir import build
+from icosa.ir.encodings import cayley, kernel
 from icosa.ir.graph import Node, constant, make
 from icosa.ir.types import ICOSIAN
 from icosa.lowering.activations import snapped_blocks

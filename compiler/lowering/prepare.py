@@ -34,7 +34,8 @@ def prepare(program: Program) -> Program:
         if node.op == "matmul" and not _is_contraction(node):
             return _elementwise_product(*operands)
         if node.op == "update" and operands[0].op == "transpose":
-            return untransposed_write(*operands, axis=node.attributes["axis"])
+            table, rows, start = operands
+            return untransposed_write(table, rows, start, node.attributes["axis"])
         return as_write(*operands) if node.op == "select" else None
 
     return program.rewrite(program.stage, rule)

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from icosa import arrays
 from icosa.ir.errors import IcosaError
 from icosa.ir.ports import Interface
 from icosa.ir.types import Array
@@ -15,6 +14,7 @@ from icosa.measure.kinds import Kind
 from icosa.measure.rows import Rows
 from icosa.rules.findings import Finding
 from icosa.rules.sheet import UOR_BAR
+from icosa.serving import arrays
 
 SMALLEST_PROBABILITY = 2.0**-32
 FEWEST_ROWS, FEWEST_LABELLED = 16, 100  # with fewer labels, one row is more than a point of accuracy

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper, version_converter
 
-from icosa.geometry import icosians
+from icosa.geometry.icosian import icosians
 from icosa.ir.graph import CONST, Node, Program, ancestors
 from icosa.ir.types import F32, Array
 

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from icosa.geometry.snap import SnappedMap
-from icosa.ir.artifact import Artifact
+from icosa.geometry.icosian.snap import SnappedMap
+from icosa.ir.artifact.container import Artifact
 from icosa.ir.graph import Node, Program
 from icosa.ir.types import Array
 from icosa.lowering.lower import CLAMPED, lower
 from icosa.measure.distance import relative_error
 from icosa.measure.probes import Probe, affordable, probed, spread
 from icosa.measure.rows import Rows
-from icosa.session import SaturationWarning, Session
+from icosa.serving.session import SaturationWarning, Session
 
 _ROWS, _VALUES = 2048, 1 << 24
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from icosa.geometry.snap import SnappedMap
+from icosa.geometry.icosian.snap import SnappedMap
 from icosa.ir.graph import INPUT, Node, Program
 from icosa.ir.ports import Interface, Port
 from icosa.ir.types import F32, Array
@@ -24,7 +24,7 @@ from icosa.measure.kinds import Kind, output_kinds
 from icosa.measure.rows import Rows
 from icosa.pipeline import Pipeline
 from icosa.rules.findings import Finding
-from icosa.session import SaturationWarning, Session
+from icosa.serving.session import SaturationWarning, Session
 
 type _Errors = dict[tuple[str, str], float]  # by output and measure
 TOLERANCE = 0.03  # the error that needs no explaining

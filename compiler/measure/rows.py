@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from icosa import arrays
-from icosa.ir import files
+from icosa.ir.artifact import files
 from icosa.ir.errors import IcosaError
 from icosa.ir.ports import Interface
 from icosa.ir.types import Array, Shape
-from icosa.text import Text
+from icosa.serving import arrays
+from icosa.serving.text import Text
 
 type DataLike = files.PathLike | Mapping[str, Any]
 LABELS = "labels"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from icosa.geometry import icosians
+from icosa.geometry.icosian import icosians
 from icosa.ir.types import Array
 
 # Channel orders: (w, x, y, z) and (x, y, z, w). Swapping two imaginary parts turns a right product into a left one.

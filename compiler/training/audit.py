@@ -16,14 +16,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from icosa.frontend.locations import users_frame
-from icosa.ir import files
+from icosa.ir.artifact import files
 from icosa.ir.graph import at
 from icosa.ir.types import Location
-from icosa.reports import TrainingReport
-from icosa.rules import functions, sheet
+from icosa.reports.verdicts import TrainingReport
+from icosa.rules import sheet
 from icosa.rules.findings import Finding
+from icosa.rules.nonlinear import functions
 from icosa.rules.policy_file import load_policy
-from icosa.rules.threshold import Threshold
+from icosa.rules.sums.threshold import Threshold
 from icosa.training.reads import Reads
 from icosa.training.shadow import Shadow
 

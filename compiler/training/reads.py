@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from icosa.rules.findings import Finding
-from icosa.rules.threshold import Threshold
+from icosa.rules.sums.threshold import Threshold
 
 _PAIR = 31  # a product of two activations has both their positions, this many bits apart
 

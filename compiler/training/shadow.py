@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from icosa.ir import build
 from icosa.ir.graph import INPUT, Node, Program, ancestors, constant, make, placeholder
 from icosa.ir.types import F32, Type
-from icosa.rules.softmax import TRAINING
+from icosa.rules.nonlinear.softmax import TRAINING
 
 _TYPE, _SCALAR = Type(F32, (2,)), Type(F32, (1,))
 # Where each op's two factors start. It is a total of one of them, if the other has no negative element.

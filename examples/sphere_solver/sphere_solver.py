@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from icosa import geometry
-from icosa.geometry.uniformity import means
+from icosa.geometry.codebooks.uniformity import means
 
 PATCH, SIDE, HIDDEN = 4, 32, 64
 BATCH, LBFGS_BATCH, LBFGS_ITERATIONS, HELD_OUT = 8, 32, 20, 64

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from icosa.geometry import icosians
-from icosa.ir import cayley, kernel
+from icosa.geometry.icosian import icosians
+from icosa.ir.encodings import cayley, kernel
 from icosa.ir.ops.declaration import OTHER, Ranges, Types, declare, magnitude, per_sample, require
 from icosa.ir.types import F32, I32, ICOSIAN, Array, Attributes, Bounds, Share, Type
 

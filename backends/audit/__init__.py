@@ -1,0 +1,1 @@
+"""Checks that machine code has no float, multiply, divide or library call."""

@@ -1,0 +1,254 @@
+"""Emits one step of a scheduled program."""
+
+import math
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from icosa.backends.codegen import addresses, primitives, selection
+from icosa.backends.codegen.addresses import Addresses
+from icosa.backends.codegen.code import Constants, Memory, Value, joined
+from icosa.backends.codegen.contraction import contract
+from icosa.backends.codegen.machine import Machine
+from icosa.backends.kernels.maps import Row
+from icosa.backends.runtime.engine import Records
+from icosa.backends.schedule.arena import Arena
+from icosa.backends.schedule.steps import Schedule, Step
+from icosa.backends.schedule.vectors import (
+    Constant,
+    Contraction,
+    Field,
+    LoopEnd,
+    Map,
+    Pointwise,
+    Reduction,
+    Store,
+    TableRead,
+    TopK,
+    Turn,
+    Updated,
+    Vector,
+)
+from icosa.backends.schedule.views import View
+from icosa.ir.artifact.container import narrowest
+from icosa.ir.strided import Strided
+from icosa.ir.types import Array
+
+type Values = Mapping[Vector, Value]  # of the vectors that have been computed at one position of a loop
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What every function of one program shares."""
+
+    schedule: Schedule
+    records: Records
+    constants: Constants = field(default_factory=Constants)
+
+    @cached_property
+    def arena(self) -> Arena:
+        return Arena(self.schedule.steps)
+
+
+class StepEmitter:
+    """`memories` holds the addresses of the constants, the arena, and the records of states, inputs and outputs."""
+
+    def __init__(self, machine: Machine, plan: Plan, memories: Mapping[str, Memory]) -> None:
+        self.machine, self.code, self.plan, self.memories = machine, machine.code, plan, memories
+        self.schedule, self.records = plan.schedule, plan.records
+        self.registers: dict[Vector, Value] = {}
+        self.row_size = 0  # of the loop being emitted: every vector starts a whole number of vectors into a row
+        self._open_loop = ExitStack()
+
+    def emit(self, steps: Iterable[Step]) -> None:
+        """Code that is not a step needs a `barrier` before it touches what these did."""
+        for step in steps:
+            self._step(step)
+
+    def barrier(self) -> None:
+        self.machine.barrier()
+
+    def _step(self, step: Step) -> None:
+        self.row_size = 1
+        match vector := step.vector:
+            case _ if step.is_scalar:
+                self.registers[vector] = self._compute(vector, self.code.index(0), 1, {})
+            case Reduction():
+                self._reduce(step, vector)
+            case TopK():
+                self._top_k(vector)
+            case Map():
+                self.map(step, vector)
+            case Contraction():
+                operands = [self._memory(operand.vector) for operand in vector.operands]
+                contract(self.machine, vector.node, operands, self._memory(vector))
+            case Updated():
+                self._update(step, vector)
+            case Turn():
+                count = self._scalar(vector.operands[0])
+                self.barrier()
+                self.registers[vector] = self._open_loop.enter_context(self.code.loop(count)).resized(32)
+            case LoopEnd():
+                self.barrier()
+                self._open_loop.close()
+            case _:
+                self._loop(step)
+
+    def _constant(self, array: Array) -> Memory:
+        return self.plan.constants.add(self.memories["constants"], array)
+
+    def field(self, record: str, name: str) -> Memory:
+        return self.memories[record] + int(getattr(self.records, record).fields[name].start)
+
+    def _place(self, vector: Vector) -> tuple[str, int]:
+        """Which of the memories holds a vector that is not constant, and the word at which it starts."""
+        home, start = vector.home, vector.start if isinstance(vector, Store) else 0
+        if isinstance(home, Field):
+            return home.record, int(getattr(self.records, home.record).fields[home.name].start) + start
+        return "arena", self.plan.arena.offsets[home] + start
+
+    def _memory(self, vector: Vector) -> Memory:
+        if isinstance(vector, Constant):
+            return self._constant(vector.node.array.astype(np.int32))
+        name, start = self._place(vector)
+        return self.memories[name] + start
+
+    def _narrow_memory(self, vector: Vector) -> Memory:
+        if isinstance(vector, Constant):
+            return self._constant(vector.node.array.astype(narrowest(vector.node.bounds)))
+        return self._memory(vector)
+
+    def _addresses(self, position: Value, lanes: int) -> Addresses:
+        return Addresses(self._constant, position, lanes, self.row_size)
+
+    def _read(self, view: View, position: Value, lanes: int, values: Values) -> Value:
+        """A scalar may stand for all of the lanes."""
+        vector = view.vector
+        if known := values.get(vector) or self.registers.get(vector):
+            return known
+        if isinstance(vector, Constant):
+            low, high = vector.node.bounds
+            if low == high:
+                return self.code.constant(low)
+            if not view.is_whole and view.size <= 4 * vector.size:
+                expanded = vector.node.array.ravel()[view.indices()].astype(narrowest((low, high)))
+                return self._constant(expanded).load(position, lanes).resized(32)
+        return self._addresses(position, lanes).load(self._narrow_memory(vector), view)
+
+    def _scalar(self, view: View) -> Value:
+        return self._read(view, self.code.index(0), 1, {})
+
+    def _compute(self, vector: Vector, position: Value, lanes: int, values: Values) -> Value:
+        if isinstance(vector, TableRead):
+            return self._table_read(vector, position, lanes, values)
+        operands = [self._read(operand, position, lanes, values) for operand in vector.operands]
+        if isinstance(vector, Pointwise):
+            return primitives.ELEMENTWISE[vector.op](*operands, **vector.attributes)
+        return operands[0] if operands else self.code.constant(0)
+
+    def _table_read(self, vector: TableRead, position: Value, lanes: int, values: Values) -> Value:
+        (table, chosen), here = vector.operands, self._addresses(position, lanes)
+        if chosen.vector.size == 1:
+            index = self._read(chosen, position, 1, values).times(vector.stride)
+            return here.load(self._narrow_memory(table.vector) + index, table)
+        if (run := chosen.run_length(0, table.run_length(1, here.alignment))) > 1:  # one index, many elements
+            indices, memory = self._narrow_memory(chosen.vector), self._narrow_memory(table.vector)
+            pairs = zip(here.starts(chosen, run), here.starts(table, run), strict=True)
+            starts = (indices.load(place).resized(32).times(vector.stride) + offset for place, offset in pairs)
+            return joined([memory.load(start, run) for start in starts]).resized(32)
+        index = self._read(chosen, position, lanes, values).times(vector.stride)
+        if table.only_place != 0:
+            index += here.places(table)
+        memory = self._memory(table.vector) if lanes > 1 else self._narrow_memory(table.vector)
+        return self.machine.gather(memory, index).resized(32)
+
+    def _write(self, vector: Vector, position: Value, value: Value, lanes: int) -> None:
+        self._memory(vector).store(position, value.spread(lanes))
+
+    def _fuse(self, step: Step, position: Value, lanes: int) -> dict[Vector, Value]:
+        values: dict[Vector, Value] = {}
+        for vector in step.fused:
+            values[vector] = self._compute(vector, position, lanes, values)
+        for vector in step.stored:
+            self._write(vector, position, values[vector], lanes)
+        return values
+
+    def _loop_row(self, step: Step) -> int:
+        """The length of the rows in which to run a loop. Long views with odd rows are fast only row by row."""
+        size, lanes = step.vector.size, self.machine.lanes
+        long_views = (x.places for x in step.views if x.size > addresses.LONG_CHUNK * addresses.SHORT_TABLE)
+        row = math.gcd(size, *(places.shape[-1] for places in long_views if isinstance(places, Strided)))
+        return row if row % lanes and row > 2 * lanes else size
+
+    def _loop(self, step: Step) -> None:
+        self.row_size = self._loop_row(step)
+        with self.machine.rows(step.vector.size // self.row_size, self.row_size) as (machine, _, start):
+
+            def body(offset: Value, lanes: int) -> None:
+                position = offset if self.row_size == step.vector.size else start + offset
+                value = self._compute(step.vector, position, lanes, self._fuse(step, position, lanes))
+                self._write(step.vector, position, value, lanes)
+
+            machine.sweep(self.row_size, body)
+
+    def _update(self, step: Step, vector: Updated) -> None:
+        _, rows, first = vector.operands
+        target = self._memory(vector) + self._scalar(first).times(vector.stride)
+        self.row_size = rows.size // vector.blocks
+        with self.machine.rows(vector.blocks, self.row_size) as (machine, block, start):
+            written = target + block.times(vector.size // vector.blocks)
+
+            def body(offset: Value, lanes: int) -> None:
+                position = start + offset
+                written.store(
+                    offset, self._read(rows, position, lanes, self._fuse(step, position, lanes)).spread(lanes)
+                )
+
+            machine.sweep(self.row_size, body)
+
+    def _reduce(self, step: Step, vector: Reduction) -> None:
+        (operand,) = vector.operands
+        self.row_size = operand.size // vector.size
+        neutral = self.code.constant(0 if vector.op == "add" else -(1 << 31))
+        with self.machine.rows(vector.size, self.row_size) as (machine, row, start):
+
+            def term(offset: Value, lanes: int) -> Value:
+                position = start + offset
+                return self._read(operand, position, lanes, self._fuse(step, position, lanes)).spread(lanes)
+
+            result = machine.fold(self.row_size, term, primitives.ELEMENTWISE[vector.op], neutral)
+            if vector.in_register:
+                self.registers[vector] = result
+            else:
+                with machine.once():
+                    self._memory(vector).store(row, result)
+
+    def _top_k(self, vector: TopK) -> None:
+        source, k = vector.operands[0].vector, vector.k
+        rows = vector.size // k
+        size = source.size // rows
+        with self.machine.rows(rows, size) as (machine, row, start):
+            values, result = self._memory(source) + start, self._memory(vector) + row.times(k)
+            if k == 1:
+                index = selection.first_largest(machine, values.load, size)
+                with machine.once():
+                    result.store(0, index)
+            elif vector.ordered:
+                selection.top_k(machine, values, size, k, result)
+            else:
+                selection.top_set(machine, values, size, k, result, vector.bounds)
+
+    def map_row(self, vector: Map, number: Value, scratch: Memory, part: Value | None = None) -> None:
+        kernel = vector.kernel
+        x, route = (self._memory(vector.operands[i].vector) for i in (0, -1))
+        y = self._memory(vector) + number.times(kernel.row_size)
+        row = Row(x + number.times(4 * kernel.blocks), route + number.times(kernel.fan_in), y, scratch)
+        kernel.emit(self.machine, self._constant, row, part)
+
+    def map(self, step: Step, vector: Map) -> None:
+        assert step.scratch
+        with self.machine.map_rows(vector.kernel.rows) as number:
+            self.map_row(vector, number, self._memory(step.scratch))

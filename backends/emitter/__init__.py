@@ -1,1 +1,0 @@
-"""One emitter, in Python on llvmlite, for every target."""

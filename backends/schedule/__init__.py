@@ -1,0 +1,1 @@
+"""Turns a served program into typed steps over flat vectors."""

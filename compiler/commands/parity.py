@@ -1,0 +1,138 @@
+"""The `parity` verb: an artifact against the trained model, and against that model with the artifact's weights."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+
+from icosa.frontend.source import open_source
+from icosa.geometry.icosian.snap import SnappedMap
+from icosa.ir.artifact import files
+from icosa.ir.artifact.container import TOKENIZER, Artifact
+from icosa.ir.errors import IcosaError, first_line
+from icosa.ir.graph import Node, Program
+from icosa.ir.types import Array
+from icosa.measure import choices, comparators, distance, gap
+from icosa.measure.graft import graft
+from icosa.measure.kinds import output_kinds
+from icosa.measure.layers import Probed
+from icosa.measure.rows import Data, DataLike, Rows
+from icosa.pipeline import Pipeline
+from icosa.reports.parity_report import PARTS, ParityReport
+from icosa.rules import sheet as sheets
+from icosa.rules.policy_file import load_policy
+from icosa.serving.session import Session
+from icosa.serving.text import Text
+
+PROMPT_TOKENS, FREE_TOKENS = 16, 256
+
+
+def _stored_snaps(artifact: Artifact, weights: list[Node]) -> dict[Node, SnappedMap]:
+    """The artifact's weights, for each map of the float program that it came from."""
+    codes = {sheets.array_hash(node.array): node.array for node in artifact.program.nodes if node.dtype == "icosian"}
+    try:
+        scales = {entry["weights"]: entry for entry in artifact.manifest["maps"]["snapped"]}
+        entries = {node: scales[sheets.array_hash(node.array)] for node in weights}
+    except KeyError:
+        raise IcosaError("the model has the artifact's weights, but not in the same maps") from None
+    return {
+        node: SnappedMap(codes[x["codes"]], *artifact.extras[x["weights"]].astype(np.int32))
+        for node, x in entries.items()
+    }
+
+
+def _in_onnx_runtime(pipeline: Pipeline, program: Program, weights: Callable[[Node], Array]) -> Callable[[Rows], Any]:
+    source = pipeline.source
+    if not isinstance(source.model, onnx.ModelProto):
+        raise IcosaError("parity runs the float model in ONNX Runtime, so it needs the model and not its IR")
+
+    def run(rows: Rows) -> dict[str, Array]:
+        try:
+            return comparators.drive(program, step, rows.inputs)
+        except Exception as error:  # ONNX Runtime's errors share no base class
+            raise IcosaError(f"ONNX Runtime cannot run {source.name}: {first_line(error)}") from None
+
+    try:
+        step = comparators.onnx_step(
+            graft(source.model, program, pipeline.named, weights), source.folder, program, False
+        )
+    except Exception as error:
+        raise IcosaError(f"ONNX Runtime cannot load {source.name}: {first_line(error)}") from None
+    return run
+
+
+def _divergence(session: Session, rows: Rows, probed: Probed, trained: Callable[[Rows], Mapping[str, Array]]) -> Any:
+    """Where greedy generation first parts from the float model's. Until then both have seen the same tokens."""
+    assert session.interface.language
+    token, output = session.interface.language
+    prompt = rows.inputs[token.name][:PROMPT_TOKENS, 0].ravel().tolist()
+    tokens = np.array(prompt + session.generate(prompt, FREE_TOKENS))
+    path = Rows({token.name: tokens[:-1].reshape(-1, 1, *token.node.shape)}, len(tokens) - 1, 1, None)
+    floats, served = trained(path), probed.run(path)
+    choices = floats[output.name].reshape(path.steps, -1).argmax(1)
+    parted = np.flatnonzero((choices != tokens[1:])[len(prompt) - 1 :])
+    if not parted.size:
+        return {"token": None, "of": FREE_TOKENS}
+    step = int(parted[0]) + len(prompt) - 1
+    errors = [distance.relative_error(floats[probe.y][step], served[probe.y][step]) for probe in probed.probes]
+    first = next(
+        (probe.node for probe, error in zip(probed.probes, errors, strict=True) if 2 * error >= max(errors)), None
+    )
+    layer = first and (first.location.scope or first.inputs[1].name)
+    return {
+        "token": int(parted[0]),
+        "of": FREE_TOKENS,
+        "float": int(choices[step]),
+        "served": int(tokens[step + 1]),
+        "layer": layer,
+    }
+
+
+def _pairs(trained: Any, snapped: Any, served: Any) -> dict[str, tuple[Any, Any]]:
+    return dict(zip(PARTS, [(trained, snapped), (snapped, served), (trained, served)], strict=True))
+
+
+def parity(
+    artifact: files.PathLike,
+    model: Any,
+    example_inputs: Any = None,
+    *,
+    data: DataLike,
+    factory: str | None = None,
+    trust: bool = False,
+    backend: str = "cpu",
+) -> ParityReport:
+    """Splits the export gap by cause and by layer. Rows that calibrated the artifact are left out."""
+    stored = Artifact.load(artifact)
+    held_out = Data.load(data, Text(stored.extras.get(TOKENIZER)))
+    pipeline = Pipeline(open_source(model, example_inputs, factory, trust), held_out.shapes)
+    manifest = stored.manifest
+    if sheets.weights_hash(pipeline.recognised) != manifest["source_sha256"]:
+        raise IcosaError(f"{artifact} was compiled from other weights than those of {pipeline.source.name}")
+    session, snaps = Session(stored, backend), _stored_snaps(stored, pipeline.map_weights)
+    if manifest["calibration"] and manifest["calibration"]["sha256"] == held_out.sha256():
+        if not manifest["calibration"]["split"]:
+            raise IcosaError("these rows calibrated the artifact: give held-out ones")
+        held_out = held_out.split(session.interface)[1]
+    rows, probed = (
+        held_out.rows(session.interface),
+        Probed(pipeline.recognised, snaps, manifest["maps"]["activations"], backend),
+    )
+
+    with_probes = _in_onnx_runtime(pipeline, probed.program, lambda weights: weights.array)
+    trained, comparator = comparators.run_source(pipeline, stored.program, rows)
+    snapped = _in_onnx_runtime(pipeline, pipeline.recognised, lambda weights: snaps[weights].values())(rows)
+    served = session.advance(rows.inputs, rows.steps, rows.streams)
+    pairs = _pairs(trained, snapped, served)
+    kinds = output_kinds(pipeline.recognised)
+    facts: dict[str, Any] = {name: gap.compare(session.interface, rows, *pair, kinds) for name, pair in pairs.items()}
+    facts |= comparator
+    sample = probed.sample(rows)
+    trained, served = with_probes(sample), probed.run(sample)
+    facts["layers"], facts["codebooks"] = probed.layers(served, trained), []
+    if choices.choices(pipeline.recognised):
+        snapped = _in_onnx_runtime(pipeline, probed.program, lambda weights: snaps[weights].values())(sample)
+        facts["codebooks"] = choices.agreements(pipeline.recognised, _pairs(trained, snapped, served))
+    facts["divergence"] = _divergence(session, rows, probed, with_probes) if session.interface.language else None
+    return ParityReport(facts, load_policy().judge(gap.findings(facts["end_to_end"], manifest["bar"])))

@@ -1,0 +1,1 @@
+"""Sessions: running an artifact on a caller's arrays or text."""

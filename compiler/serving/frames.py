@@ -1,0 +1,101 @@
+"""The records of one call, bound to an engine. A later call of the same shape reuses them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from icosa.backends.runtime.engine import INVALID, Call, Engine, Mode
+from icosa.ir.graph import next_name
+from icosa.ir.ports import EXPONENT, not_finite
+from icosa.ir.types import Array
+from icosa.serving.arrays import merged
+
+_KEPT_BYTES = 1 << 24
+_FLOAT = np.dtype(np.float32)
+
+
+class Frame:
+    """Its arrays are `[steps, streams, *shape]`. With `raw`, results are the served integers and their exponents."""
+
+    def __init__(self, engine: Engine, steps: int, streams: int, raw: bool, states: Array | None = None) -> None:
+        self.engine, records = engine, engine.records
+        self.key, self.interface, self.raw = (steps, streams, raw), records.interface, raw
+        self.states = records.states.zeros(streams) if states is None else states
+        inputs, outputs = records.inputs.zeros(steps, streams), records.outputs.zeros(steps, streams)
+        mode = Mode.FLOAT_INPUTS if raw else Mode.FLOAT_INPUTS | Mode.FLOAT_OUTPUTS
+        self.call = Call(self.states, inputs, outputs, np.full(streams, steps, np.int32), mode)
+        self.execute = engine.bind(self.call)
+        self.integers = records.inputs.unpack(inputs) | records.states.unpack(self.states[None])
+        self.invalid, self.ports = self.integers[INVALID][0].data, records.interface.outputs  # `any` reads it quickly
+        self.results = {
+            name: x.view(_FLOAT) if not raw and self.ports[name].is_float else x
+            for name, x in records.outputs.unpack(outputs).items()
+            if name in self.ports or (raw and name.removesuffix(EXPONENT) in self.ports)
+        }
+        self.small = inputs.nbytes + outputs.nbytes + self.states.nbytes <= _KEPT_BYTES
+        self._floats = [name for name, port in self.interface.inputs.items() if port.is_float]
+        self._direct: list[tuple[str, Array]] | None = None
+        self._laid_out: list[tuple[str, Array, bool]] = []  # each result, and whether the caller gets it as int64
+
+    def fill(self, inputs: Mapping[str, Array]) -> None:
+        for name, values in inputs.items():
+            if name in self._floats:
+                with np.errstate(over="ignore"):
+                    self.integers[name].view(_FLOAT)[...] = values.reshape(self.integers[name].shape)
+            else:
+                (self.interface.inputs.get(name) or self.interface.states[name]).encode(values, self.integers)
+
+    def lay_out(self, inputs: Mapping[str, Array], stacked: bool) -> None:
+        """Prepares views in the caller's own shapes, so that the next call like this one only copies."""
+        results = {name: merged(x, stacked) for name, x in self.results.items()}
+        self._laid_out = [(name, x, x.dtype != _FLOAT and not self.raw) for name, x in results.items()]
+        self._direct = None
+        if inputs.keys() == {*self._floats} == self.interface.inputs.keys():
+            targets = [(name, self.integers[name].view(_FLOAT).reshape(x.shape)) for name, x in inputs.items()]
+            in_place = all(np.may_share_memory(x, self.call.inputs) for _, x in targets)
+            if in_place and all(np.may_share_memory(x, self.call.outputs) for x in results.values()):
+                self._direct = targets
+
+    def serve(self, inputs: Mapping[str, Any], stacked: bool) -> dict[str, Any]:
+        """The results, laid out as the inputs were. If one of those is on the engine's device, they stay there."""
+        self.fill({name: x for name, x in inputs.items() if isinstance(x, np.ndarray)})
+        if resident := {name: x for name, x in inputs.items() if not isinstance(x, np.ndarray)}:
+            shapes = {name: (x.dtype, merged(x, stacked).shape) for name, x in self.results.items()}
+            return self.engine.run_resident(self.call, resident, shapes)
+        self.execute()
+        self.lay_out(inputs, stacked)
+        return self.take()
+
+    def refill(self, inputs: Any) -> bool:
+        """Takes float32 arrays shaped like the last call's, if that is what they are."""
+        if self._direct is None or type(inputs) is not dict or len(inputs) != len(self._direct):
+            return False
+        for name, target in self._direct:
+            x = inputs.get(name)
+            if type(x) is not np.ndarray or x.shape != target.shape or x.dtype is not _FLOAT:
+                return False
+            target[...] = x
+        return True
+
+    def take(self) -> dict[str, Array]:
+        results = {}
+        for name, x, widened in self._laid_out:
+            results[name] = x.astype(np.int64) if widened else x.copy()
+        return results
+
+    def refused(self, inputs: Mapping[str, Any]) -> list[str]:
+        """The names of the NumPy inputs that hold a float which their port cannot take."""
+        given = {name: inputs[name] for name in self._floats if isinstance(inputs[name], np.ndarray)}
+        with np.errstate(over="ignore"):
+            return [name for name, x in given.items() if self.interface.inputs[name].refused(x.astype(_FLOAT)).any()]
+
+    def refuse_invalid(self, inputs: Mapping[str, Any]) -> None:
+        self.integers[INVALID][...] = 0
+        raise not_finite(self.refused(inputs)[:1] or self._floats)
+
+    def next_states(self) -> dict[str, Array]:
+        ports = self.interface.states
+        if self.raw:
+            return {next_name(key): x.copy() for key, x in self.integers.items() if key.removesuffix(EXPONENT) in ports}
+        return {next_name(name): port.decode(self.integers) for name, port in ports.items()}

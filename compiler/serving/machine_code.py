@@ -1,0 +1,94 @@
+"""Builds an artifact's machine code, audits it, and starts an engine on it. No code runs before it passes."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from icosa.backends import targets
+from icosa.backends.audit.objects import ObjectFile
+from icosa.backends.audit.opcodes import Audit, audit_object, audit_ptx, audit_sass
+from icosa.backends.runtime import cache
+from icosa.backends.runtime.binary import Binary
+from icosa.backends.runtime.engine import Engine
+from icosa.backends.targets import PTX, Target, nvidia
+from icosa.ir.artifact.container import Artifact
+from icosa.ir.errors import IcosaError
+from icosa.reports.verdicts import AuditReport, RuleError
+
+if TYPE_CHECKING:
+    from icosa.runtime_cuda.driver import Device
+
+BACKENDS = ("cpu", "cuda", "reference")
+MAX_THREADS = 1024
+
+
+def allowed_target(artifact: Artifact, target: Target) -> Target:
+    """With its multiplier, if the artifact's policy has that rule off."""
+    return target.multiplying() if artifact.manifest.get("multiplier") else target
+
+
+def audit_code(code: bytes, target: Target) -> tuple[bytes, AuditReport]:
+    """Also gives the code in the form that is loaded, which for PTX is a cubin."""
+    audits: list[Audit]
+    if target.architecture == PTX:
+        cubin = nvidia.assemble(code, target.name)
+        code, audits = cubin, [audit_ptx(code.decode()), audit_sass(nvidia.disassemble(cubin))]
+    else:
+        audits = [audit_object(ObjectFile(code, target.architecture))]
+    return code, AuditReport(target.name, [x.with_multiplier() if target.isa.multiplies else x for x in audits])
+
+
+def audited_binary(artifact: Artifact, target: Target, threads: int = 1) -> Binary:
+    target = allowed_target(artifact, target)
+
+    def make() -> Binary:
+        binary = targets.build(artifact.program, target, threads)
+        code, report = audit_code(binary.code, target)
+        if not report.ok:
+            raise RuleError(report)
+        return replace(binary, code=code)
+
+    system = targets.triple(target)  # one cache folder may be shared between systems, as with WSL or a container
+    return cache.cached(f"{artifact.program_hash} {target.name} {system} {target.isa} {threads}", make)
+
+
+def _device() -> Device:
+    from icosa.runtime_cuda.driver import Device
+
+    device = Device()
+    if device.release < (needed := nvidia.release()):
+        raise IcosaError(f"the NVIDIA driver serves CUDA {device.release}, and ptxas needs {needed}: upgrade it")
+    return device
+
+
+def check_backend(backend: str) -> None:
+    """For a caller that has long work to do before it starts an engine."""
+    if backend not in BACKENDS:
+        raise IcosaError(f"there is no backend {backend!r}: choose from {', '.join(BACKENDS)}")
+    if backend == "cuda":
+        _device()
+
+
+def start_engine(artifact: Artifact, backend: str, threads: int = 1, target: str | None = None) -> Engine:
+    if not 1 <= threads <= MAX_THREADS:
+        raise IcosaError(f"threads must be from 1 to {MAX_THREADS}, not {threads}")
+    if target and backend != "cpu":
+        raise IcosaError("only the cpu backend takes a target")
+    if backend == "cpu":
+        from icosa.backends.runtime.cpu import Cpu, usable_threads
+
+        runnable = targets.host_targets()
+        chosen = targets.find_target(target) if target else runnable[0]
+        if chosen not in runnable:
+            raise IcosaError(f"this CPU cannot run {target}: choose from {', '.join(t.name for t in runnable)}")
+        threads = usable_threads(threads)
+        return Cpu(artifact.program, chosen, audited_binary(artifact, chosen, threads), threads)
+    if backend == "cuda":
+        from icosa.runtime_cuda.engine import Cuda
+
+        device = _device()
+        chosen = targets.gpu_target(device.architecture)
+        return Cuda(artifact.program, audited_binary(artifact, chosen), device)
+    from icosa.backends.runtime.reference import Reference
+
+    check_backend(backend)
+    return Reference(artifact.program)

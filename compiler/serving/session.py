@@ -1,0 +1,247 @@
+"""Serving an artifact. Nothing here imports torch, onnx or scipy."""
+
+import operator
+import threading
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+
+from icosa.backends.runtime.engine import INVALID, Call, Mode
+from icosa.ir.artifact import files
+from icosa.ir.artifact.container import STAMP_BYTES, TOKENIZER, Artifact
+from icosa.ir.artifact.files import PathLike
+from icosa.ir.errors import IcosaError
+from icosa.ir.ports import SATURATED, not_finite
+from icosa.ir.types import Array
+from icosa.serving import arrays, generation
+from icosa.serving.frames import Frame
+from icosa.serving.machine_code import start_engine
+from icosa.serving.text import Text
+
+type Prompt = str | Sequence[int]
+
+_COPIED_STATE_BYTES = 1 << 16  # `step` works on a copy of a state up to this size, and drops it if an input is bad
+
+
+class SaturationWarning(UserWarning):
+    """A value lay outside a table's domain or an index range, and was clamped."""
+
+
+class Session:
+    """A loaded artifact, with the state of one stream. Every backend gives the same integers.
+
+    It serves one call at a time. Separate sessions run at once, since machine code does not hold the GIL.
+    """
+
+    def __init__(self, artifact: Artifact, backend: str = "cpu", threads: int = 1, target: str | None = None) -> None:
+        self._engine = start_engine(artifact, backend, threads, target)
+        self._records, self._options = self._engine.records, (backend, threads, target)
+        self._source, self._stamp = artifact.content or artifact, bytes((artifact.content or b"")[:STAMP_BYTES])
+        self.manifest, self.interface = artifact.manifest, self._records.interface
+        self.text = Text(artifact.extras.get(TOKENIZER))
+        self.saturated = 0  # values clamped so far
+        self._state = self._records.states.zeros(1)
+        self._frame: Frame | None = None
+        self._state_frame: Frame | None = None  # one that works on that state in place
+        self._counter = self._records.states.fields.get(SATURATED)
+        self._busy = threading.RLock()
+        self._vocabulary = self.interface.language[1].node.size if self.interface.language else 0
+        if self._vocabulary:  # a bare token has a frame of its own, which works on the state in place
+            self._token_frame = Frame(self._engine, 1, 1, False, self._state)
+            self._token_frame.lay_out({}, stacked=False)
+            self._token = self._token_frame.call.inputs.reshape(-1).data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not (isinstance(self._source, Artifact) or files.unchanged(self._source, self._stamp)):
+            raise IcosaError("this session cannot be pickled: its artifact was overwritten after it was loaded")
+        content = self._source.to_bytes() if isinstance(self._source, Artifact) else bytes(self._source)
+        return _unpickled, (content, self._options, self.save_state())
+
+    def _note_saturation(self, states: Array) -> None:
+        if self._counter and np.count_nonzero(counts := states[:, self._counter]):
+            self.saturated += (count := int(counts.sum()))
+            counts[:] = 0
+            warnings.warn(f"{count} values were clamped to a table's domain or an index range", SaturationWarning, 4)
+
+    def _frame_for(self, steps: int, streams: int, raw: bool, state: Array | None = None) -> Frame:
+        frame = self._frame
+        if frame is None or frame.key != (steps, streams, raw):
+            frame = Frame(self._engine, steps, streams, raw)
+            self._frame = frame if frame.small else None
+        frame.states[:] = 0 if state is None else state
+        return frame
+
+    def _checked(self, frame: Frame, inputs: Mapping[str, Any]) -> None:
+        if any(frame.invalid):
+            frame.refuse_invalid(inputs)
+        if self._counter:
+            self._note_saturation(frame.states)
+
+    def advance(self, inputs: Mapping[str, Array], steps: int, streams: int) -> dict[str, Array]:
+        """Runs independent streams from zero state. Arrays are `[steps, streams, *shape]`."""
+        with self._busy:
+            frame = self._frame_for(steps, streams, False)
+            frame.fill(inputs)
+            frame.execute()
+            self._checked(frame, inputs)
+            return {name: x.astype(x.dtype if x.dtype.kind == "f" else np.int64) for name, x in frame.results.items()}
+
+    def _serve(self, inputs: Any, raw: bool, state: Array | None) -> dict[str, Any]:
+        ports, states, frame = self.interface.inputs, self.interface.states, self._frame
+        if frame and frame.raw == raw and frame.refill(inputs):
+            if states:
+                frame.states[:] = 0 if state is None else state
+            frame.execute()
+            self._checked(frame, inputs)
+            results = frame.take()
+        else:
+            given = state is None and hasattr(inputs, "keys") and not states.keys().isdisjoint(inputs.keys())
+            calls, count, stacked = arrays.as_calls(ports | states if given else ports, inputs, self._engine.resident)
+            frame = self._frame_for(*((count, 1) if states and not given else (1, count)), raw, state)
+            results = frame.serve(calls, stacked)
+            self._checked(frame, calls)
+            if given:
+                results |= {name: arrays.merged(x, stacked) for name, x in frame.next_states().items()}
+        if states and state is not None:
+            state[:] = frame.states
+        return results
+
+    def run(self, inputs: Mapping[str, Any], raw: bool = False) -> dict[str, Array]:
+        """The outputs for a batch, as floats, or with `raw` as the served integers and their exponents.
+
+        For a stateful model the rows are consecutive steps from zero state. If the state inputs are given too, the
+        rows are independent and each `next_X` is returned. Neither touches the session's own state.
+        """
+        with self._busy:
+            return self._serve(inputs, raw, None)
+
+    def step(self, inputs: Any, raw: bool = False) -> dict[str, Array]:
+        """Advances the session's state by one step for each row. A language model also takes a bare token."""
+        with self._busy:
+            if isinstance(inputs, int | np.integer) and 0 <= inputs < self._vocabulary and not raw:
+                self._token[0] = int(inputs)
+                self._token_frame.execute()
+                if self._counter:
+                    self._note_saturation(self._state)
+                return self._token_frame.take()
+            if self.interface.language and not isinstance(inputs, Mapping):
+                inputs = {self.interface.language[0].name: inputs}
+            if self._state.nbytes > _COPIED_STATE_BYTES and (results := self._step_in_place(inputs, raw)) is not None:
+                return results
+            return self._serve(inputs, raw, self._state)
+
+    def _step_in_place(self, inputs: Any, raw: bool) -> dict[str, Array] | None:
+        """Works on the session's own state, so inputs are checked first. Those on a GPU cannot be: they give None."""
+        calls, count, stacked = arrays.as_calls(self.interface.inputs, inputs, self._engine.resident)
+        if not all(isinstance(x, np.ndarray) for x in calls.values()):
+            return None
+        if self._state_frame is None or self._state_frame.key != (count, 1, raw):
+            self._state_frame = Frame(self._engine, count, 1, raw, self._state)
+        if refused := self._state_frame.refused(calls):
+            raise not_finite(refused[:1])
+        results = self._state_frame.serve(calls, stacked)
+        self._note_saturation(self._state)
+        return results
+
+    def reset(self) -> None:
+        with self._busy:
+            self._state[:] = 0
+
+    def save_state(self) -> dict[str, Array]:
+        """The state as integer arrays, which any backend can restore."""
+        with self._busy:
+            return {
+                name: x[0].copy() for name, x in self._records.states.unpack(self._state).items() if name != INVALID
+            }
+
+    def restore_state(self, state: Mapping[str, Any]) -> None:
+        record, restored = self._records.states, self._records.states.zeros(1)
+        for name in (name for name in record.shapes if name != INVALID):
+            array = arrays.as_numbers(name, state.get(name, ()))
+            low, high = self._records.state_ranges.get(name, (-(1 << 31), (1 << 31) - 1))
+            fits = array.shape == record.shapes[name] and array.dtype.kind in "iu"
+            if not fits or array.min() < low or array.max() > high:
+                raise IcosaError(f"this is not a saved state of this model: {name} does not fit")
+            record.pack(restored, {name: array[None]})
+        with self._busy:
+            self._state[:] = restored
+
+    def _prompt_tokens(self, prompt: Prompt, tokens: int, seed: int | None) -> Array:
+        if not self.interface.language:
+            raise IcosaError(
+                "this is not a language model: that has one token input and one output over its vocabulary"
+            )
+        if seed is not None and not self.interface.gives_weights:
+            raise IcosaError("the model's outputs can be negative, so they are scores: decode greedily, with no seed")
+        is_text = isinstance(prompt, str)
+        given = self.text.encode(str(prompt), self._vocabulary) if is_text else arrays.as_numbers("a prompt", prompt)
+        if given.ndim != 1 or not given.size or tokens < 0:
+            raise IcosaError("generating needs a prompt of at least one token, and a count that is not negative")
+        self.interface.language[0].check_integers(given)
+        return given
+
+    def _chunks(self, prompts: list[Array], tokens: int, seed: int | None) -> Iterator[list[Array]]:
+        """From zero state, and greedily unless there is a seed. A lone stream's state becomes the session's."""
+
+        def execute(call: Call) -> None:
+            with self._busy:
+                self._engine.bind(call)()
+                self._note_saturation(call.states)
+                if len(prompts) == 1:
+                    self._state[:] = call.states
+
+        states = generation.start_states(self._records, len(prompts), None if seed is None else operator.index(seed))
+        mode = Mode.GREEDY if seed is None else Mode.SEEDED
+        return generation.chunks(execute, self._records, states, prompts, tokens, mode)
+
+    def stream(self, prompt: str, tokens: int = 200, seed: int | None = None) -> Iterator[str]:
+        """The text that follows `prompt`, as it is generated."""
+        given = self._prompt_tokens(prompt, tokens, seed)
+        return self.text.decode(given, (chunk for (chunk,) in self._chunks([given], tokens, seed)))
+
+    @overload
+    def generate(self, prompt: str, tokens: int = ..., seed: int | None = ...) -> str: ...
+    @overload
+    def generate(self, prompt: list[int], tokens: int = ..., seed: int | None = ...) -> list[int]: ...
+    @overload
+    def generate(self, prompt: list[str], tokens: int = ..., seed: int | None = ...) -> list[str]: ...
+    @overload
+    def generate(self, prompt: list[list[int]], tokens: int = ..., seed: int | None = ...) -> list[list[int]]: ...
+    def generate(self, prompt: Any, tokens: int = 200, seed: int | None = None) -> Any:
+        """What follows `prompt`: text for text, and token numbers for token numbers.
+
+        A list of prompts is served together and gives a list. Prompt n is sampled with `seed + n`.
+        """
+        many = isinstance(prompt, list | tuple) and any(isinstance(x, str) or np.ndim(x) for x in prompt[:1])
+        prompts = list(prompt) if many else [prompt]
+        given = [self._prompt_tokens(x, tokens, seed) for x in prompts]
+        pieces = list(self._chunks(given, tokens, seed))
+        results: list[Any] = []
+        for stream, own in enumerate(prompts):
+            following = np.concatenate([np.zeros(0, np.int32), *(piece[stream] for piece in pieces)])
+            is_text = isinstance(own, str)
+            results.append("".join(self.text.decode(given[stream], [following])) if is_text else following.tolist())
+        return results if many else results[0]
+
+
+def _unpickled(content: bytes, options: tuple[str, int, str | None], state: dict[str, Array]) -> Session:
+    session = Session(Artifact.from_bytes(content, "the pickled artifact"), *options)
+    session.restore_state(state)
+    return session
+
+
+def load(path: PathLike, backend: str = "cpu", threads: int = 1, target: str | None = None) -> Session:
+    """Verifies an artifact and readies it on `cpu`, `cuda` or `reference`. `target` picks a narrower CPU path."""
+    return Session(Artifact.load(path), backend, threads, target)
+
+
+def describe(artifact: Artifact, size: int) -> dict[str, Any]:
+    return {"format": artifact.stored_format, "bytes": size, **artifact.manifest}
+
+
+def inspect(path: PathLike) -> dict[str, Any]:
+    """Verifies an artifact and gives its manifest."""
+    return describe(Artifact.load(path), Path(path).stat().st_size)

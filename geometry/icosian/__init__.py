@@ -1,0 +1,1 @@
+"""The icosians, the alphabet of weights, and the snaps to it."""

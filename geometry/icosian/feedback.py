@@ -1,0 +1,119 @@
+"""The calibrated snap: it keeps a map's outputs close on typical inputs, and not its weights one by one.
+
+The weights are first refitted to make up for the errors of earlier maps. Blocks are then snapped in turn, and each
+one's error is passed to those that remain, as GPTQ does. Each is snapped again, given all the others. That is tried at
+several scales for each output, and the best is kept.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from icosa.geometry.icosian import icosians
+from icosa.geometry.icosian.alphabet import MAX_SHIFT, ZERO, Blocks
+from icosa.geometry.icosian.snap import GAIN_BITS, Snap, SnappedMap, encoded, normalised
+
+type Array = NDArray[Any]
+_PANEL = 16  # blocks whose errors are passed on in one matrix product
+_DAMPING = 0.01
+
+
+def _in_weights(a: Array, b: Array, components: int) -> Array:
+    """For inputs `[g, rows, 4f]`, the form in two outputs' weights that sums the products of those outputs."""
+    groups, _, size = a.shape
+    moments = (a.mT @ b).astype(np.float64).reshape(groups, size // 4, 4, size // 4, 4)
+    form = np.zeros_like(moments)
+    for c in range(components):  # component c of an output weights input u ^ c by +-q[u]
+        order, signs = np.arange(4) ^ c, icosians.SIGNS[c]
+        form += moments[:, :, order][..., order] * (signs[:, None, None] * signs)
+    return np.asarray(form.reshape(groups, size, size))
+
+
+def least_squares(weights: Array, trained: Array, served: Array, components: int) -> tuple[Array, Array]:
+    """The weights that best give the trained outputs from the `served` inputs, and the Hessian of that error.
+
+    Inputs are `[g, rows, 4f]`. The Hessian is drawn towards the identity, and more so the fewer rows there are, so
+    that it fits no accident of the data. Blocks that were zero stay zero.
+    """
+    groups, rows, size = served.shape
+    hessian = _in_weights(served, served, components)
+    mean = np.trace(hessian, axis1=1, axis2=2)[:, None, None] / size
+    mean[mean == 0] = 1
+    hessian = hessian / mean + (_DAMPING + size / (4 * rows * components)) * np.eye(size)
+    if served is trained:
+        return weights, hessian
+    pull = _in_weights(served, trained - served, components) / mean @ weights.reshape(groups, -1, size).mT
+    change = np.linalg.solve(hessian, pull).mT.reshape(weights.shape)
+    return (weights + change * weights.any(-1, keepdims=True)).astype(np.float32), hessian
+
+
+class _Grid:
+    """Snaps within each row's range of exponents, and keeps blocks that were zero at zero."""
+
+    def __init__(self, weights: Array, snap: Snap) -> None:
+        self.snap, self.live = snap, np.asarray(weights.any(-1))
+        self.least = np.linalg.norm(weights, axis=-1).max(-1) * 2.0 ** (1 - MAX_SHIFT)
+        self.fields = np.zeros((4, *weights.shape[:-1]), np.int16)
+
+    def place(self, k: Any, wanted: Array) -> Array:
+        """Snaps block k of every row, and gives its value."""
+        blocks = self.snap(wanted.reshape(-1, 4))
+        kept = (self.live[..., k] & (np.abs(wanted).max(-1) * 4 > self.least)).ravel()
+        blocks = Blocks(
+            np.where(kept, blocks.g1, ZERO), np.where(kept, blocks.g2, ZERO), blocks.m, np.where(kept, blocks.e, 60)
+        )
+        self.fields[..., k] = np.reshape(blocks, self.fields.shape[:-1])
+        return blocks.values().reshape(wanted.shape).astype(np.float32)
+
+
+def _in_turn(weights: Array, hessian: Array, grid: _Grid) -> Array:
+    """`weights [g, rows, f, 4]`, snapped with error feedback."""
+    count = weights.shape[2]
+    factor = np.linalg.cholesky(np.linalg.inv(hessian)).mT.astype(np.float32)
+    work = weights.reshape(*weights.shape[:2], -1).copy()
+    for start in range(0, 4 * count, 4 * _PANEL):
+        stop = min(start + 4 * _PANEL, 4 * count)
+        errors = np.empty_like(work[..., start:stop])
+        for at in range(start, stop, 4):
+            own, done = slice(at, at + 4), slice(0, at - start)
+            wanted = work[..., own] - errors[..., done] @ factor[:, start:at, own]
+            work[..., own] = grid.place(at // 4, wanted)
+            errors[..., at - start : at - start + 4] = (wanted - work[..., own]) @ np.linalg.inv(factor[:, own, own])
+        work[..., stop:] -= errors @ factor[:, start:stop, stop:]
+    return work
+
+
+def _refine(weights: Array, snapped: Array, hessian: Array, grid: _Grid) -> None:
+    """One pass that moves each block to its best place, given all the others."""
+    errors = snapped - weights.reshape(snapped.shape)
+    for k in range(weights.shape[2]):
+        own = slice(4 * k, 4 * k + 4)
+        wanted = snapped[..., own] - errors @ hessian[:, :, own] @ np.linalg.inv(hessian[:, own, own])
+        snapped[..., own] = grid.place(k, wanted)
+        errors[..., own] = snapped[..., own] - weights[:, :, k]
+
+
+def snap_with_feedback(weights: Array, hessian: Array, snap: Snap, scales: int = 8, passes: int = 2) -> SnappedMap:
+    """`weights [outputs, f, 4]`, in equal groups of outputs that each share one of `hessian [g, 4f, 4f]`."""
+    groups, (outputs, count, _) = len(hessian), weights.shape
+    unit, exponents = normalised(weights)
+    # The blocks whose inputs matter most go first, while there are many others to absorb their errors.
+    order = np.argsort(-hessian.diagonal(axis1=1, axis2=2).reshape(groups, count, 4).sum(-1), kind="stable")
+    columns = (4 * order[..., None] + np.arange(4)).reshape(groups, -1)
+    hessian = hessian[np.arange(groups)[:, None, None], columns[:, :, None], columns[:, None]]
+    unit = np.take_along_axis(unit.reshape(groups, -1, 1, count, 4), order[:, None, None, :, None], 3)
+
+    gains = np.arange(scales) * (1 << GAIN_BITS) // scales
+    factors = (1 + gains / (1 << GAIN_BITS)).astype(np.float32)
+    tried = (unit / factors[:, None, None]).reshape(groups, -1, count, 4)
+    grid, hessian32 = _Grid(tried, snap), hessian.astype(np.float32)
+    snapped = _in_turn(tried, hessian, grid)
+    for _ in range(passes):
+        _refine(tried, snapped, hessian32, grid)
+    errors = snapped - tried.reshape(snapped.shape)
+    best = (((errors @ hessian32) * errors).sum(-1).reshape(outputs, scales) * factors**2).argmin(1)
+
+    fields = grid.fields.reshape(4, outputs, scales, count)[:, np.arange(outputs), best]
+    restore = order.argsort().repeat(outputs // groups, 0)
+    return encoded(Blocks(*np.take_along_axis(fields, restore[None], 2)), exponents, gains[best])

@@ -1,0 +1,1 @@
+"""The artifact file, and the safe reading and writing of files."""

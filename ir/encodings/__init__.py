@@ -1,0 +1,1 @@
+"""How served weights and their products are defined, bit for bit."""

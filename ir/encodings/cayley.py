@@ -1,0 +1,48 @@
+"""The bits of the exact-set product, in which inputs are points of the alphabet too.
+
+An input block is four fields (h1, h2, n, f), which stand for `(1 + n/4) * 2^-f * (h1 + h2/4)`. Its product with a
+weight block is four reads of the Cayley table, and is exact in Z[phi]: an output is a pair (a, b), with the value
+`(a + b phi) / 2^(SCALE_BITS + headroom)`. Only a term with `e + f` above the headroom is rounded, and that is down.
+"""
+
+from functools import cache
+
+import numpy as np
+
+from icosa.geometry.icosian import icosians
+from icosa.geometry.icosian.alphabet import ZERO, Blocks
+from icosa.ir.types import Array
+
+SCALE_BITS = 9  # doubled coordinates, two quarters and two mantissas
+TERM_LIMIT = 2 * 25 * 49
+FIELD_MASKS = (127, 127, 3, 7)
+
+
+def headroom(fan_in: int) -> int:
+    """How far terms are shifted up, leaving two bits for `a + b phi`."""
+    return max(0, min(14, 28 - (TERM_LIMIT * fan_in).bit_length()))
+
+
+@cache
+def tables() -> tuple[Array, Array]:
+    """The Cayley table `[128, 128]` and the coordinates `[128, 4, 2]`. Spare indices give zero."""
+    spare = (0, 128 - ZERO)
+    return np.pad(icosians.cayley(), spare, constant_values=ZERO), np.pad(
+        icosians.exact_roots(), (spare, (0, 0), (0, 0))
+    )
+
+
+def cayley_map(x: Array, codes: Array, columns: Array, components: int) -> Array:
+    """One row: fields `x [blocks, 4]` and `codes [outputs, fan_in]`, where `[j, k]` reads block `columns[j, k]`."""
+    (products, coordinates), weights = tables(), Blocks.of(codes.astype(np.int64))
+    inputs = Blocks(*np.moveaxis((x & FIELD_MASKS)[columns], -1, 0))
+    pairs = (
+        (16, weights.g1, inputs.g1),
+        (4, weights.g1, inputs.g2),
+        (4, weights.g2, inputs.g1),
+        (1, weights.g2, inputs.g2),
+    )
+    terms = sum(factor * coordinates[products[g, h], :components] for factor, g, h in pairs)
+    mantissas, shifts = (4 + weights.m) * (4 + inputs.m), weights.e + inputs.e
+    scaled = terms * mantissas[..., None, None] << headroom(codes.shape[1]) >> shifts[..., None, None]
+    return np.asarray(scaled.sum(1).reshape(-1))

@@ -1,0 +1,75 @@
+"""The bits of the icosian map. Every backend must give exactly these integers.
+
+For an input block x, the table holds `T[a] = Re(A[a] (x) x)` for the 60 axes A, and component c of `A[a] (x) x` is
+`COMPONENT_SIGNS[c][a & 3] * T[a ^ c]`. With V1 and V2 so read for the axes of g1 and g2, and s1 and s2 their signs,
+a block adds `(4 + m) * s1 * ((4 V1 + s1 s2 V2) >> (e + 2))` to its output. Taking s1 after the shift keeps the
+rounding errors from adding up in one direction.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from icosa.geometry.icosian import icosians
+from icosa.geometry.icosian.alphabet import Blocks
+from icosa.ir.types import Array
+
+INPUT_LIMIT = 1636  # the largest magnitude of an input
+TABLE_LIMIT = 3276  # of a table entry: two inputs and their rounding
+TERM_LIMIT = 4095  # of a term before its mantissa
+RUN = 8  # this many terms can be summed in 16 bits
+GAIN_BITS = 2  # an output is the float product times 2^GAIN_BITS
+TABLE_SIZE = 64  # the four spare entries are zero
+
+COMPONENT_SIGNS = np.array([[1, 1, 1, 1], [-1, 1, -1, 1], [-1, 1, 1, -1], [-1, -1, 1, 1]])
+
+
+def scalings(x: Any) -> tuple[Any, Any, Any]:
+    """`x/2`, `x phi/2` and `x/(2 phi)`, rounded. It serves NumPy arrays and emitted 16-bit values alike."""
+    wide = x << 4
+    reciprocal = (wide >> 1) + (wide >> 3) - (wide >> 7) + (wide >> 10)  # 16 x / phi
+    half, small = (x + 1) >> 1, (reciprocal + 16) >> 5
+    return half, half + small, small
+
+
+def dot_terms(root: list[list[int]]) -> list[tuple[int, int, int]]:
+    """The dot product of x with an exact icosian, as terms (which of `scalings`, component of x, sign)."""
+    kinds = {(1, 0): [0], (2, 0): [0, 0], (0, 1): [1], (-1, 1): [2]}
+    return [(kind, c, s) for c, (a, b) in enumerate(root) for s in (1, -1) for kind in kinds.get((s * a, s * b), ())]
+
+
+@cache
+def table_terms() -> list[list[tuple[int, int, int]]]:
+    """The terms of each table entry: `Re(A (x) x)` is the dot product with A's conjugate."""
+    conjugates = icosians.exact_roots()[icosians.axes()] * icosians.SIGNS[0][:, None]
+    return [dot_terms(axis) for axis in conjugates.tolist()] + [[]] * (TABLE_SIZE - icosians.AXES)
+
+
+def decode(codes: Array) -> tuple[Array, Array, Array, Array, Array, Array]:
+    """Blocks as the kernel reads them: both axes, whether s1 and s1 s2 are negative, m, and the whole shift."""
+    blocks = Blocks.of(codes)
+    axis, negated = icosians.axis_and_sign()
+    first = negated[blocks.g1]
+    return axis[blocks.g1], axis[blocks.g2], first, first ^ negated[blocks.g2], blocks.m, blocks.e + 2
+
+
+def _products(x: Array) -> Array:
+    """`[..., 4]` blocks as `[..., 64, 4]`: the product with every axis."""
+    coefficients = np.zeros((3, 4, TABLE_SIZE), np.int32)
+    for entry, terms in enumerate(table_terms()):
+        for kind, component, sign in terms:
+            coefficients[kind, component, entry] += sign
+    table = np.concatenate(scalings(x.astype(np.int32)), -1) @ coefficients.reshape(12, TABLE_SIZE)
+    a, c = np.indices((TABLE_SIZE, 4))
+    return np.asarray(table[..., a ^ c] * COMPONENT_SIGNS[c, a & 3].astype(np.int32))
+
+
+def icosian_map(x: Array, codes: Array, columns: Array, components: int) -> Array:
+    """One row: `x [blocks, 4]` and `codes [outputs, fan_in]`, where code `[j, k]` reads block `columns[j, k]`."""
+    first, second, negative, opposed, m, shift = decode(codes)
+    products = _products(x).reshape(-1, 4)[:, :components]
+    v1, v2 = (products.take(columns * TABLE_SIZE + axis, axis=0) for axis in (first, second))
+    terms = (4 * v1 + np.where(opposed[..., None], -v2, v2)) >> shift[..., None].astype(np.int32)
+    factors = np.where(negative, -1, 1) * (4 + m.astype(np.int64))
+    return np.asarray(factors[:, None] @ terms).reshape(-1)
