@@ -84,6 +84,26 @@ class Node:
         return self.proven
 
     @property
+    def weights(self) -> Node:
+        """A map's weights."""
+        return self.inputs[1]
+
+    @property
+    def route(self) -> Node:
+        """The input blocks that a map reads."""
+        return self.inputs[2]
+
+    @property
+    def table(self) -> Node:
+        """What a `take` or `take_along` reads from, or an `update` writes to."""
+        return self.inputs[0]
+
+    @property
+    def index(self) -> Node:
+        """Where in its table an op reads or writes."""
+        return self.inputs[-1]
+
+    @property
     def elementwise(self) -> bool:
         return self.op in OPS and OPS[self.op].kind == ELEMENTWISE
 
