@@ -12,8 +12,8 @@ from icosa.ir.errors import IcosaError, first_line
 # None of these gives a float unless it reads one, or has an attribute that holds one or names its type.
 _ALLOWED = """Abs Add And ArgMax ArgMin BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast CastLike Clip Concat
     Constant CumSum Equal Expand Flatten Gather GatherElements GatherND Greater GreaterOrEqual Identity If Less
-    LessOrEqual Loop Max Min Neg Not Or Pad Range ReduceMax ReduceMin ReduceSum Relu Reshape Scan Shape Sign Size Slice
-    Split Squeeze Sub Tile TopK Transpose Unsqueeze Where Xor"""
+    LessOrEqual Loop Max Min Neg Not Or Pad Range ReduceMax ReduceMin ReduceSum Relu Reshape Scan ScatterElements Shape
+    Sign Size Slice Split Squeeze Sub Tile TopK Transpose Unsqueeze Where Xor"""
 _MULTIPLIERS = """Conv ConvInteger ConvTranspose CumProd Div Einsum Gemm MatMul MatMulInteger Mean Mod Mul Pow PRelu
     QLinearConv QLinearMatMul Reciprocal ReduceL2 ReduceMean ReduceProd ReduceSumSquare"""
 _VERDICTS = dict.fromkeys(_ALLOWED.split(), ALLOWED) | dict.fromkeys(_MULTIPLIERS.split(), MULTIPLIER)
@@ -38,6 +38,14 @@ def _attribute_kinds(attribute: onnx.AttributeProto) -> Iterator[int]:
         yield attribute.t.data_type
     if attribute.HasField("sparse_tensor"):
         yield attribute.sparse_tensor.values.data_type
+
+
+def _verdict(node: onnx.NodeProto) -> str:
+    """A scatter multiplies if its `reduction` says so, which a function may leave to its caller."""
+    for attribute in node.attribute:
+        if attribute.name == "reduction" and (attribute.s == b"mul" or attribute.ref_attr_name):
+            return UNKNOWN if attribute.ref_attr_name else MULTIPLIER
+    return _VERDICTS.get(node.op_type, UNKNOWN)
 
 
 class _Walk:
@@ -69,7 +77,7 @@ class _Walk:
     def nodes(self, nodes: Iterable[onnx.NodeProto]) -> None:
         for node in nodes:
             if node.domain in _STANDARD:
-                self.audit.add(node.op_type, _VERDICTS.get(node.op_type, UNKNOWN))
+                self.audit.add(node.op_type, _verdict(node))
             elif (node.domain, node.op_type, node.overload) not in self.functions:
                 self.audit.add(f"{node.domain}::{node.op_type}", UNKNOWN)
             self.attributes(node.attribute)

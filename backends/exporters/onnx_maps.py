@@ -10,7 +10,8 @@ from typing import Any, cast
 import numpy as np
 
 from icosa.backends.exporters.onnx_builder import INT32, UINT32, Builder, Value
-from icosa.geometry.icosian import alphabet
+from icosa.backends.exporters.onnx_writer import Writer
+from icosa.geometry.icosian import alphabet, icosians
 from icosa.geometry.icosian.alphabet import Blocks
 from icosa.ir.encodings import cayley, kernel
 from icosa.ir.graph import Node
@@ -36,7 +37,8 @@ def _stored_blocks(builder: Builder, codes: Array) -> tuple[Value, ...]:
 class _Map:
     """One map's weights and route, as tensors that broadcast against its terms."""
 
-    def __init__(self, builder: Builder, node: Node, route: Value, parts: int) -> None:
+    def __init__(self, writer: Writer, node: Node, parts: int) -> None:
+        self.writer, builder, route = writer, writer.builder, writer.value(node.route)
         x, weights, routes = node.inputs
         self.builder, self.parts, self.rows, self.blocks = builder, parts, x.shape[0], x.shape[1] // 4
         self.outputs, self.fan_in = weights.shape[0], routes.shape[1]
@@ -58,7 +60,7 @@ class _Map:
         starts = self.builder.constant(entries * self.blocks).take(g.reshape(0, -1), 1).transpose(1, 0, 2)
         places = self.routed(starts) + self.columns
         index = places.reshape(-1, 1 if self.choices is None else self.rows, self.fan_in * self.parts * self.outputs)
-        read = tables.reshape(0, 0, -1).op("GatherElements", self.builder.spread(index, (self.rows, 1)), axis=2)
+        read = tables.reshape(0, 0, -1).op("GatherElements", self.writer.spread(index, (self.rows, 1)), axis=2)
         return read.reshape(0, 0, self.fan_in, self.parts, self.outputs)
 
     def mantissa_masks(self) -> list[Value]:
@@ -103,15 +105,16 @@ def _icosian_tables(x: Value, blocks: int) -> Value:
     return builder.concat([table, -table], 2)
 
 
-def icosian_map(builder: Builder, node: Node, x: Value, route: Value) -> Value:
+def icosian_map(writer: Writer, node: Node) -> Value:
     """The kernel takes s1 after the shift. Here the tables hold it, as `-(v >> n)` is `(2^n - 1 - v) >> n`."""
-    map_ = _Map(builder, node, route, components := node.attributes["components"])
+    builder, x = writer.builder, writer.batched(node.inputs[0])
+    map_ = _Map(writer, node, components := node.attributes["components"])
     axis, _, negative, *_ = kernel.decode(_INDICES)
     c = np.arange(components)[:, None]
     entries = (axis ^ c) + kernel.TABLE_SIZE * (negative ^ (kernel.COMPONENT_SIGNS[c, axis & 3] < 0))
     shifts = kernel.decode(np.arange(alphabet.MAX_SHIFT + 1) << _WORD_BITS)[-1]
 
-    tables = (_icosian_tables(x, map_.blocks) + _BIAS).assume(natural=True).to(UINT32)
+    tables = (_icosian_tables(x, map_.blocks) + _BIAS).assume(non_negative=True).to(UINT32)
     first = map_.read(tables << 1 << 1, entries, map_.g1)
     second = map_.read(tables, entries, map_.g2)
     shift = builder.constant(shifts).take(map_.e)
@@ -121,9 +124,10 @@ def icosian_map(builder: Builder, node: Node, x: Value, route: Value) -> Value:
     return map_.total(_times_mantissa(terms, map_.mantissa_masks()))
 
 
-def cayley_map(builder: Builder, node: Node, x: Value, route: Value) -> Value:
+def cayley_map(writer: Writer, node: Node) -> Value:
     """A block's table holds its exact product with every icosian."""
-    map_ = _Map(builder, node, route, parts := 2 * node.attributes["components"])
+    builder, x = writer.builder, writer.batched(node.inputs[0])
+    map_ = _Map(writer, node, parts := 2 * node.attributes["components"])
     products, coordinates = cayley.tables()
     fields = x.reshape(0, 0, -1, 4) & builder.constant(cayley.FIELD_MASKS)
     h1, h2, n, f = (fields.take(builder.value(field), 3) for field in range(4))
@@ -137,3 +141,20 @@ def cayley_map(builder: Builder, node: Node, x: Value, route: Value) -> Value:
     terms = _times_mantissa((first << 1 << 1) + second, map_.mantissa_masks())
     shifts = map_.routed(map_.e) + f.take(map_.columns, 2)
     return map_.total(terms << cayley.headroom(map_.fan_in) >> shifts)
+
+
+def quaternion_map(writer: Writer, node: Node, weights: Array | None = None) -> Value:
+    """The float map, as a MatMul of the blocks that its route picks. `weights` take the place of its own."""
+    builder, x = writer.builder, writer.batched(node.inputs[0])
+    (rows, width), components = node.shape, node.attributes["components"]
+    blocks = node.weights.array if weights is None else weights
+    matrices = icosians.left_matrix(blocks.astype(np.float32))[:, :, :components]  # [outputs, blocks, components, 4]
+    if node.attributes["route"] == "dynamic":
+        by_choice = builder.constant(matrices.transpose(1, 3, 0, 2).reshape(-1, 4, width))
+        chosen = by_choice.take(writer.batched(node.route)).reshape(0, rows, -1, width)
+        return builder.apply("MatMul", x.reshape(0, rows, 1, -1), chosen).reshape(0, rows, width)
+    groups, fan_in = node.route.shape
+    by_group = matrices.reshape(groups, -1, fan_in, components, 4).transpose(0, 2, 4, 1, 3)
+    seen = x.reshape(0, rows, -1, 4).take(writer.value(node.route), 2).reshape(0, rows, groups, -1)
+    y = builder.apply("MatMul", seen.transpose(0, 2, 1, 3), builder.constant(by_group.reshape(groups, 4 * fan_in, -1)))
+    return y.transpose(0, 2, 1, 3).reshape(0, rows, width)

@@ -1,19 +1,20 @@
 """An artifact as an ONNX model of integer ops, with no multiply or divide."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import onnx
 from onnx import helper
 
-from icosa.backends.exporters.onnx_builder import INT32, Builder, Value, check_size
-from icosa.backends.exporters.onnx_primitives import Primitives
+from icosa.backends.exporters.onnx_builder import INT32, INT64, OPSET, Builder, Value, check_size
+from icosa.backends.exporters.onnx_forms import FORMS
+from icosa.backends.exporters.onnx_writer import Writer
 from icosa.ir.artifact.container import TOKENIZER, Artifact
 from icosa.ir.graph import Node, Program, next_name
 from icosa.ir.ports import EXPONENT
 
-OPSET, IR_VERSION = 18, 8  # the first with BitwiseAnd
+IR_VERSION = 8  # of the ONNX format, as released with that opset
 BATCH = "batch"
 _FRAMING = 8  # bytes, at most, for the tag and length of a field
 
@@ -63,16 +64,21 @@ def _metadata(artifact: Artifact, outputs: Mapping[str, str]) -> dict[str, str]:
     return {f"icosa.{key}": text for key, text in texts.items()}
 
 
+def _unused_prefix(names: Iterable[str]) -> str:
+    """More underscores than any of the names starts with."""
+    return "_" * (1 + max(len(name) - len(name.lstrip("_")) for name in names))
+
+
 def _graph(program: Program, outputs: Mapping[str, str]) -> onnx.GraphProto:
-    builder = Builder([x.name for x in program.inputs], outputs.values())
-    inputs = {}
-    for node in program.inputs:
-        x = Value(builder, node.name, INT32, natural=node.bounds[0] >= 0)
-        inputs[node] = x if _sample_shape(node) == node.shape else x.reshape(0, *node.shape)
-    primitives = Primitives(builder, program, inputs)
+    builder = Builder(_unused_prefix([*(x.name for x in program.inputs), *outputs.values()]))
+    inputs = [Value(builder, node.name, INT32) for node in program.inputs]
+    batch = builder.emit("Shape", inputs[:1], INT64, end=1) if inputs else builder.literal([1])
+    writer = Writer(program, FORMS, batch)
+    for node, x in zip(program.inputs, inputs, strict=True):
+        writer.bind(node, x if _sample_shape(node) == node.shape else x.reshape(0, *node.shape))
     for name, node in program.outputs.items():
-        y, shape = primitives.batched(node).signed(), builder.literal([0, *_sample_shape(node)])
-        builder.nodes.append(helper.make_node("Reshape", [y.name, shape.name], [outputs[name]]))
+        shape = builder.literal([0, *_sample_shape(node)])
+        builder.emit_named(outputs[name], "Reshape", writer.batched(node).signed(), shape)
     return builder.graph(
         [_declared(x.name, x) for x in program.inputs],
         [_declared(outputs[name], node) for name, node in program.outputs.items()],

@@ -19,7 +19,7 @@ from icosa.backends.exporters.onnx_audit import audit_onnx
 from icosa.backends.exporters.onnx_model import to_onnx
 from icosa.frontend.source import Source
 from icosa.geometry.icosian.alphabet import ZERO, Blocks
-from icosa.ir import build, graph
+from icosa.ir import build, graph, loop_building
 from icosa.ir.artifact.container import Artifact
 from icosa.ir.encodings import kernel
 from icosa.ir.errors import IRError
@@ -79,6 +79,22 @@ def assert_exact(artifact, rng, levels=LEVELS, by_specification=False):
                 np.testing.assert_array_equal(found, expected.astype(np.int32), f"{node.op} {name}", strict=True)
 
 
+FITTED = {"view", "update", "contract", "contract_max", "loop", "carry", "end_loop", "after"}
+
+
+def fitted_ops(rng, x, small):
+    """The ops whose operands must fit each other too closely to be drawn at random. `small` is from 0 to 2."""
+    mixed = build.reshape(x, -1, 1) + constant(rng.integers(-99, 99, 12))
+    a = make("view", mixed, shape=(2, 3, 4), strides=tuple(rng.integers(-1, 2, 3).tolist()), offset=6)
+    b, count = build.transpose(a, 0, 2, 1), build.take(build.reshape(small, -1), np.array(0))
+    top = make("contract_max", a >> 9, b >> 10)
+    contracted = make("contract", a, b, a >> 9, b >> 10, top, shift=13, drop=int(rng.integers(2, 5)))
+    turn = make("loop", count)
+    rows = loop_building.carry(a, turn, bounds=(-9999, 9999))
+    end = loop_building.end_loop(turn, {rows: make("update", rows, -build.sliced(rows, 2, 2, 4), turn, axis=2)})
+    return [a, top, contracted, loop_building.after(rows, end)]
+
+
 def random_program(seed):
     """Tries each primitive on random operands, and keeps it where the verifier would."""
     rng = np.random.default_rng(seed)
@@ -96,8 +112,11 @@ def random_program(seed):
         "stop": lambda x: int(rng.integers(2, 4)),
         "k": lambda x: int(rng.integers(1, 5)),
     }
-    outputs = {}
-    for op in 4 * [op for op in OPS.values() if op.bounds and not op.name.endswith("_map")]:
+    fitted = fitted_ops(rng, inputs[4], inputs[6])
+    outputs = {f"fitted{i}": node for i, node in enumerate(fitted)}
+    values += fitted
+    primitives = [op for op in OPS.values() if op.bounds and not op.name.endswith("_map")]
+    for op in 4 * [op for op in primitives if op.name not in FITTED]:
         for _ in range(3000):
             operands = [values[i] for i in rng.integers(len(values), size=op.operands or 2)]
             with contextlib.suppress(IRError):
@@ -106,7 +125,9 @@ def random_program(seed):
                     values.append(outputs.setdefault(f"y{len(outputs)}", node))
                     break
         assert values[-1].op == op.name
-    return served(inputs, outputs)
+    artifact = served(inputs, outputs)
+    assert {op.name for op in primitives} <= {node.op for node in artifact.program.nodes}
+    return artifact
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -255,15 +276,16 @@ def test_the_lint_reads_the_mathematics_of_an_export(rng):
     np.testing.assert_array_equal(found, expected)
 
 
-def in_branch(g, x, write):
+def in_subgraph(g, x, write, place):
     nodes, g.nodes = g.nodes, []
     y = write(g, x)
     branch, g.nodes = helper.make_graph(g.nodes, "b", [], [onnx.ValueInfoProto(name=y)]), nodes
-    return g.If(True, then_branch=branch, else_branch=branch)
+    return g.If(True, then_branch=branch, else_branch=branch) if place == "branch" else g.Loop(3, True, body=branch)
 
 
 UNFIT = [
     (lambda g, x: g.Mul(x, x), (MULTIPLIER, "Mul")),
+    (lambda g, x: g.ScatterElements(x, x, x, reduction="mul"), (MULTIPLIER, "ScatterElements")),
     (lambda g, x: g.Mod(x, x), (MULTIPLIER, "Mod")),
     (lambda g, x: g.Cast(g.Cast(x, to=TensorProto.FLOAT16), to=7), (FLOAT, "float16 tensor")),
     (lambda g, x: g.CastLike(g.Constant(value_floats=[1.0]), x), (FLOAT, "float tensor")),
@@ -273,12 +295,12 @@ UNFIT = [
 ]
 
 
-@pytest.mark.parametrize("place", ["graph", "branch", "function"])
+@pytest.mark.parametrize("place", ["graph", "branch", "loop", "function"])
 @pytest.mark.parametrize(("write", "violation"), UNFIT)
 def test_the_audit_finds_what_is_not_allowed(write, violation, place):
     g = Graph()
     x = g.input("x", 2, dtype=np.int64)
-    y, functions = in_branch(g, x, write) if place == "branch" else write(g, x), []
+    y, functions = in_subgraph(g, x, write, place) if place in ("branch", "loop") else write(g, x), []
     if place == "function":
         constants = [helper.make_node("Constant", [], [w.name], value=w) for w in g.weights]
         functions = [helper.make_function("local", "F", [x], [y], constants + g.nodes, [])]
