@@ -15,7 +15,7 @@ from icosa.ir.types import F32, Array, Share
 from icosa.rules.sums import elements
 from icosa.rules.sums.shift_add import bit_operands, carried
 
-type Operands = Callable[[Node], list[Node]]  # those of an elementwise op that are followed
+type Operands = Callable[[Node], list[Node]]  # those of an elementwise op or a short sum that are followed
 _TERM_OPS = 128  # how far behind a sum its table reads may lie
 _TABLE_OPS = 512  # and how far behind those its source
 _SHORT_SUM = 8  # the most terms that may build an entry
@@ -44,7 +44,7 @@ def _operand_reads(node: Node, places: Array, operands: Operands) -> Iterator[tu
     elif node.op == "take" and first.data is not None and not node.attributes["axis"]:  # functions of each index
         varies = np.ptp(first.array, axis=0).ravel() > 0
         yield node.inputs[1], places[varies[places % len(varies)]] // len(varies)
-    elif node.op == "reduce_sum" and first.size <= _SHORT_SUM * node.size:
+    elif node.op == "reduce_sum" and first.size <= _SHORT_SUM * node.size and operands(node):
         yield first, elements.summed_from(node, places).ravel()
     elif node.op == "concat":
         yield from ((x, own) for x, _, own in elements.joined_from(node, places))
@@ -79,6 +79,11 @@ def _table_read(terms: Node) -> Node | None:
         if node in reached and (node.elementwise or node.op == "reshape"):
             reached.update(x for x in _variables(node) if x.size == node.size)
     return None
+
+
+def _within_stage(node: Node) -> list[Node]:
+    """The operands whose size a node passes on, unless it is an earlier map's sum, such as a loop's turn before."""
+    return [] if node.op == "reduce_sum" and _table_read(node.inputs[0]) else carried(node)
 
 
 def _main_line(node: Node) -> Iterator[Node]:
@@ -131,5 +136,6 @@ def reach(total: Node) -> Share | None:
         return None
     # The source is wider if x is a part of it. If x repeats it, as windows do, its channels cannot be told.
     # Only mantissas lead back to it, since exponents come by a path of their own.
-    covered = min(len(places) / max(y.size, x.size) for y, places, _ in _waists(x, np.arange(x.size), carried))
+    earlier = _waists(x, np.arange(x.size), _within_stage)
+    covered = min(len(places) / max(y.size, x.size) for y, places, _ in earlier)
     return Share(count, round(x.size / rows / covered))

@@ -133,7 +133,7 @@ def test_two_loops_with_carries_of_every_origin(rng, monkeypatch, turns):
 
 @pytest.mark.parametrize(("op", "direction"), [("GRU", "forward"), ("LSTM", "reverse")])
 def test_a_recurrent_layer_with_lengths_is_exact(tmp_path, rng, op, direction):
-    model = recurrent(tmp_path / "m.onnx", op, 4, ragged=True, direction=direction)
+    model = recurrent(tmp_path / "m.onnx", op, 4, ragged=True, direction=direction, batch=1)
     assert_exact(Artifact.load(compiled(tmp_path / "m.icosa", model)), rng, NEITHER_OR_ALL)
 
 

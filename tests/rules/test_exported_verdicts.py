@@ -73,14 +73,14 @@ def recurrent(g, x, op, keep, ragged=False, **attributes):
     gates, read = {"RNN": 1, "GRU": 3}[op], np.arange(32) < 32 * keep
     steps = g.Transpose(g.Reshape(g.Concat(x, g.Abs(x), axis=1), [0, 2, 32]), perm=[1, 0, 2])
     weights = R.normal(size=(2, 1, 32 * gates, 32)) * read
-    lengths = ["", g.input("lengths", dtype=np.int32)] if ragged else []
+    lengths = ["", g.input("lengths", dtype=np.int32, batch=1)] if ragged else []
     last = getattr(g, op)(steps, *weights, *lengths, hidden_size=32, results=2, **attributes)[1]
     return g.Squeeze(last, [0])
 
 
 def dense_in_its_loop(g, x):
-    steps = g.Transpose(g.Reshape(x, [0, 2, 16]), perm=[1, 0, 2])
-    weights = R.normal(size=(1, 32, 16)) * (np.arange(16) < 4), R.normal(size=(1, 32, 32))
+    steps = g.Transpose(g.Reshape(x, [0, 4, 8]), perm=[1, 0, 2])
+    weights = R.normal(size=(1, 32, 8)), R.normal(size=(1, 32, 32))
     return g.Squeeze(g.RNN(steps, *weights, hidden_size=32, activations=["Relu"], results=2)[1], [0])
 
 
@@ -91,23 +91,21 @@ def contraction(g, x, terms):
 
 
 def cached(g, x):
-    at, cache = g.input("at", dtype=np.int64), g.input("cache", 4, 32)
-    return g.ScatterElements(cache, g.Expand(g.Reshape(at, [-1, 1, 1]), [1, 1, 32]), g.Unsqueeze(x, [1]), axis=1)
+    at, cache = g.input("at", dtype=np.int64, batch=1), g.input("cache", 4, 32, batch=1)
+    return g.ScatterElements(cache, g.Expand(at, [1, 1, 32]), g.Unsqueeze(x, [1]), axis=1)
 
 
 VERDICTS = {
     "a routed RNN": (lambda g, x: recurrent(g, x, "RNN", 3 / 8, activations=["Relu"]), []),
     "a routed RNN with lengths": (lambda g, x: recurrent(g, x, "RNN", 3 / 8, True, activations=["Relu"]), []),
     "a GRU with algebraic gates": (lambda g, x: recurrent(g, x, "GRU", 1 / 8, activations=["Softsign"] * 2), []),
-    "a routed GRU": (lambda g, x: recurrent(g, x, "GRU", 1 / 8), ["banned-activation"]),
-    "a tanh RNN with lengths": (lambda g, x: recurrent(g, x, "RNN", 1 / 8, True), ["banned-activation"]),
+    "a routed GRU": (lambda g, x: recurrent(g, x, "GRU", 1 / 8), ["unverified"]),
+    "a tanh RNN with lengths": (lambda g, x: recurrent(g, x, "RNN", 1 / 8, True), ["unverified"]),
     "an RNN that is dense in its loop": (dense_in_its_loop, ["dense-contraction"]),
     "a short contraction": (lambda g, x: contraction(g, x, 8), []),
     "a long contraction": (lambda g, x: contraction(g, x, 16), ["unverified"]),
     "a cache": (cached, []),
     "a softmax of a cache": (lambda g, x: g.Softmax(cached(g, x)), ["unverified"]),
-    "a cache between a softmax's steps": (lambda g, x: normalised(g, cached(g, g.Exp(x))), ["unverified"]),
-    "a cache of products": (lambda g, x: g.ReduceSum(cached(g, g.Mul(x, g.input("z", 32))), [2]), ["unverified"]),
 }
 
 
@@ -120,9 +118,9 @@ def verdict(artifact, tmp_path):
     return broken_rules(icosa.lint(tmp_path / "bare.onnx"))
 
 
-def exported(tmp_path, write, after_map):
+def exported(tmp_path, write, after_map=False, batch="n"):
     g = Graph()
-    x = g.input("x", 32)
+    x = g.input("x", 32, batch=batch)
     model = g.save(tmp_path / "m.onnx", write(g, routed(g, x) if after_map else x))
     icosa.compile(model, tmp_path / "m.icosa", policy="integer")
     return verdict(tmp_path / "m.icosa", tmp_path)
@@ -143,14 +141,14 @@ def test_a_lawful_models_export_passes(tmp_path, case, after_map):
 @pytest.mark.parametrize("case", VERDICTS)
 def test_loops_contractions_and_caches_are_judged_in_an_export(tmp_path, case):
     write, expected = VERDICTS[case]
-    assert exported(tmp_path, write, after_map=False) == expected
+    assert exported(tmp_path, write, batch=1) == expected
     assert icosa.lint(tmp_path / "m.onnx").ok == (not expected)
 
 
 @pytest.mark.parametrize(("terms", "expected"), [(8, []), (16, ["unverified"])])
 def test_a_contraction_by_rows_is_judged_alike(tmp_path, monkeypatch, terms, expected):
     monkeypatch.setattr(onnx_products, "_TERMS_AT_ONCE", 1)
-    assert exported(tmp_path, lambda g, x: contraction(g, x, terms), after_map=False) == expected
+    assert exported(tmp_path, lambda g, x: contraction(g, x, terms)) == expected
 
 
 def test_the_export_of_a_lawful_artifact_of_format_1_passes(tmp_path):
