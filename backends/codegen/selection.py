@@ -30,7 +30,7 @@ def top_k(machine: Machine, row: Memory, size: int, k: int, result: Memory) -> N
     previous = Variable(code.constant((1 << 63) - 1, 64))
 
     def key(position: Value, lanes: int) -> Value:
-        value = row.load(position, lanes).resized(64) << 32 | _indices(position, lanes) ^ _LARGEST
+        value = (row.load(position, lanes).resized(64) << 32) | (_indices(position, lanes) ^ _LARGEST)
         return (value < previous.value).choose(value, smallest)
 
     with code.loop(k) as rank:
@@ -80,6 +80,6 @@ def weighted_draw(machine: Machine, weights: Memory, size: int, random: Value) -
     left, start = shift_and_add(total(weights, size), random, 32), code.constant(0)
     while half := size // 2:
         lower = total(weights + start, half)
-        beyond = (left - lower) >> 63 ^ -1
+        beyond = ((left - lower) >> 63) ^ -1  # all ones if the draw lies in the upper half
         left, start, size = left - (lower & beyond), start + (beyond.resized(32) & half), size - half
     return start

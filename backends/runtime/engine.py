@@ -35,11 +35,11 @@ def next_random(state: list[Any]) -> tuple[Any, list[Any]]:
     """One step of xoshiro128++, which needs no multiplier. It serves uint32 arrays and emitted values alike."""
 
     def rotated(x: Any, bits: int) -> Any:
-        return x << bits | (x >> 32 - bits) & (1 << bits) - 1
+        return (x << bits) | ((x >> (32 - bits)) & ((1 << bits) - 1))
 
     a, b, c, d = state
     c, d = c ^ a, d ^ b
-    return rotated(a + state[3], 7) + a, [a ^ d, b ^ c, c ^ b << 9, rotated(d, 11)]
+    return rotated(a + state[3], 7) + a, [a ^ d, b ^ c, c ^ (b << 9), rotated(d, 11)]
 
 
 def seeded_state(low: Any, high: Any, word: Callable[[Any], Any]) -> list[Any]:
@@ -51,7 +51,7 @@ def seeded_state(low: Any, high: Any, word: Callable[[Any], Any]) -> list[Any]:
 
 
 def aligned_zeros(words: int) -> Array:
-    """They start on a cache line."""
+    """Allocates zeros aligned to a cache line."""
     block = np.zeros(words + LINE_WORDS, np.int32)
     return block[-block.ctypes.data // 4 % LINE_WORDS :][:words]
 

@@ -64,5 +64,5 @@ class Reference(Engine):
         draws, following = next_random(list(words.astype(np.uint32).T))
         words[:] = np.array(following).T.astype(np.int32)
         sums = weights.cumsum(1, dtype=np.int64)
-        thresholds = np.array([int(total) * int(draw) >> 32 for total, draw in zip(sums[:, -1], draws, strict=True)])
+        thresholds = np.array([(int(total) * int(draw)) >> 32 for total, draw in zip(sums[:, -1], draws, strict=True)])
         return np.asarray((sums[:, :-1] <= thresholds[:, None]).sum(1))

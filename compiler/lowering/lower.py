@@ -1,23 +1,21 @@
 """Lowers float IR to the served program, and records each place where the two differ in kind."""
 
-import math
 from collections import ChainMap
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from icosa.geometry.icosian.snap import SnappedMap
-from icosa.ir import build, ports
+from icosa.ir import build
 from icosa.ir.chains import Chain, chain_sources
-from icosa.ir.errors import IcosaError
-from icosa.ir.graph import CONST, INPUT, Node, Program, at, constant, make, next_name, placeholder
-from icosa.ir.types import F32, I32, LIMIT, Type
+from icosa.ir.graph import CONST, INPUT, Node, Program, at, constant, make
+from icosa.ir.types import F32
 from icosa.ir.verify import SERVED
 from icosa.lowering import arithmetic, functions, obstacles, ordering, scaled, tables
 from icosa.lowering.chains import cancellation, is_function
+from icosa.lowering.interface import InterfaceLowering
 from icosa.lowering.loops import LoopLowering
 from icosa.lowering.maps import lower_map
 from icosa.lowering.precision import FULL, Precision, Precisions
@@ -39,28 +37,20 @@ def _without_probes(program: Program) -> Program:
     return replace(program, outputs={name: x for name, x in program.outputs.items() if not name.startswith(".")})
 
 
-def _only_maps_read(program: Program, node: Node, row: int) -> bool:
-    """Whether each use is by a map that takes whole rows of this size. It would align their exponents anyway."""
-    is_read = bool(program.users[node]) and node not in program.outputs.values()
-    return is_read and all(
-        _only_maps_read(program, user, row)
-        if user.op == "reshape"
-        else user.op == "quaternion_map" and node.shape[1] % row == 0
-        for user in program.users[node]
-    )
-
-
 class _Lowering:
     def __init__(self, program: Program, snaps: Mapping[Node, SnappedMap], activations: str, probed: bool) -> None:
-        self.program, self.snaps, self.activations, self.result = program, snaps, activations, Lowered()
+        self.program, self.snaps, self.activations = program, snaps, activations
+        self.result = Lowered()
         self.floats: dict[Node, Scaled] = {}
         self.integers: dict[Node, Node] = {}
-        self.inputs: list[Node] = []
-        self.saturated: dict[str, Node] = {}
+        self.clamp_counts: dict[str, Node] = {}
+        self.fitted: dict[Hashable, tables.Table | None] = {}  # chains that are spelled alike are fitted once
+        self.sources = chain_sources(program)
         self.loops = LoopLowering(program)
-        self.fitted: dict[Hashable, tables.Table | None] = {}
-        self.probed, self.model = probed, _without_probes(program) if probed else program
-        self.precisions, self.sources = Precisions(self.model), chain_sources(program)
+        self.probed = probed
+        model = _without_probes(program) if probed else program
+        self.precisions = Precisions(model)
+        self.interface = InterfaceLowering(model, self.precisions)
 
     def run(self) -> Lowered:
         for node in self.program.nodes:
@@ -68,21 +58,26 @@ class _Lowering:
                 for operand in node.inputs:
                     self.lower_chain(operand)
                 self.lower(node, self.precisions[node])
-        outputs = {}
         for name, node in self.program.outputs.items():
             self.lower_chain(node)
             with at(node.location):
-                outputs.update(self.output(name, node))
-        if self.saturated:
-            self.saturated = {name: self.loops.summed_over_turns(x) for name, x in self.saturated.items()}
-            count = placeholder(ports.SATURATED, Type(I32, ()), (0, LIMIT), is_state=True)
-            self.inputs.append(count)
-            outputs[next_name(count.name)] = reduce(
-                lambda a, b: build.minimum(a + b, LIMIT), self.saturated.values(), count
-            )
-        outputs |= self.saturated if self.probed else {}
-        self.result.program = simplify(Program(SERVED, tuple(self.inputs), outputs), SERVED)
+                self.output(name, node)
+        counts = {name: self.loops.summed_over_turns(x) for name, x in self.clamp_counts.items()}
+        self.interface.add_counter(list(counts.values()))
+        outputs = self.interface.outputs | (counts if self.probed else {})
+        self.result.program = simplify(Program(SERVED, tuple(self.interface.inputs), outputs), SERVED)
         return self.result
+
+    def output(self, name: str, node: Node) -> None:
+        if node.dtype == F32:
+            self.interface.add_output(name, self.floats[node])
+        elif state := self.interface.states.get(name):
+            assert isinstance(state, Node)
+            self.interface.add_output(
+                name, self.clamped(self.integers[node], *state.bounds, node, f"state {state.name}")
+            )
+        else:
+            self.interface.add_output(name, self.integers[node])
 
     def lower(self, node: Node, precision: Precision) -> None:
         with at(node.location):
@@ -96,7 +91,8 @@ class _Lowering:
         if self.is_lowered(end):
             return
         chain = Chain(self.sources[end], end)
-        x, ops = self.floats[chain.source], "+".join(dict.fromkeys(x.op for x in chain.nodes if is_function(x)))
+        x = self.floats[chain.source]
+        ops = "+".join(dict.fromkeys(node.op for node in chain.nodes if is_function(node)))  # none, if it is arithmetic
         if ops and (table := self.table(chain)):
             self.record("table", end, f"a chain with {ops}", table.error)
             with at(end.location):
@@ -134,7 +130,7 @@ class _Lowering:
     def count(self, flags: Node) -> None:
         """Counts clamped values for the latest approximation."""
         total = build.reshape(build.reduce_sum(flags, range(len(flags.shape))))
-        self.saturated[f"{CLAMPED}{len(self.result.gaps) - 1}"] = total
+        self.clamp_counts[f"{CLAMPED}{len(self.result.gaps) - 1}"] = total
 
     def clamped(self, x: Node, low: int, high: int, node: Node, what: str) -> Node:
         inside = build.clamp(x, low, high)
@@ -145,7 +141,7 @@ class _Lowering:
 
     def index(self, node: Node, size: int, rows: int = 1) -> Node:
         """The node's last operand, kept where that many rows fit from it on. A negative one counts from the end."""
-        index = self.integers[node.inputs[-1]]
+        index = self.integers[node.index]
         if index.bounds[0] < 0:
             index = build.select(index < 0, index + size, index)
         return self.clamped(index, 0, size - rows, node, "an index")
@@ -161,7 +157,7 @@ class _Lowering:
 
     def lowered(self, node: Node, precision: Precision) -> Scaled | Node:
         if node.op == INPUT:
-            return self.input(node)
+            return self.interface.add_input(node)
         if node.op == CONST:
             return self.constant(node)
         if node.op == "quaternion_map":
@@ -172,29 +168,11 @@ class _Lowering:
             return self.write(node)
         if node.op in ("loop", "carry", "end_loop", "after"):
             return self.loops.lower(
-                node, ChainMap[Node, Any](self.floats, self.integers), list(self.saturated.values())
+                node, ChainMap[Node, Any](self.floats, self.integers), list(self.clamp_counts.values())
             )
         if node.inputs[-1].dtype == F32:
             return self.float_op(node, precision, *(self.floats[x] for x in node.inputs if x.dtype == F32))
         return self.integer_op(node, *(self.integers[x] for x in node.inputs))
-
-    def input(self, node: Node) -> Scaled | Node:
-        if node.name.endswith((ports.EXPONENT, ports.SATURATED)):
-            raise IcosaError(f"input {node.name} ends in a suffix that the served program uses: rename it")
-        is_state = node in self.program.states
-        if node.dtype != F32:
-            self.inputs.append(placeholder(node.name, node.type, obstacles.input_range(self.program, node), is_state))
-            return self.inputs[-1]
-        by_rows = ports.exponent_shape(node.shape)
-        if is_state:
-            shares = self.precisions.is_mapped(self.program.states[node])
-        else:
-            shares = _only_maps_read(self.model, node, node.size // math.prod(by_rows))
-        exponent_type = Type(I32, by_rows if shares else node.shape)
-        m = placeholder(node.name, Type(I32, node.shape), (-LIMIT, LIMIT), is_state)
-        e = placeholder(node.name + ports.EXPONENT, exponent_type, ports.EXPONENT_RANGE, is_state)
-        self.inputs += [m, e]
-        return Scaled(m, e, scaled.UNKNOWN, rough=shares)
 
     def constant(self, node: Node) -> Scaled | Node:
         if node.dtype != F32:
@@ -212,7 +190,7 @@ class _Lowering:
         return lower_map(node, self.floats[x], route, snapped, self.activations)
 
     def read(self, node: Node) -> Scaled | Node:
-        x, axis = node.inputs[0], node.attributes["axis"]
+        x, axis = node.table, node.attributes["axis"]
         index = self.index(node, x.shape[axis])
         if x.dtype != F32:
             return make(node.op, self.integers[x], index, axis=axis)
@@ -274,29 +252,6 @@ class _Lowering:
         if node.op == "to_float":
             return Scaled.of_integers(x[0], constant(0), scaled.UNKNOWN)
         return obstacles.integer_op(node.op, x, node.attributes)
-
-    def output(self, name: str, node: Node) -> dict[str, Node]:
-        if name.endswith((ports.EXPONENT, ports.SATURATED)):
-            raise IcosaError(f"output {name} ends in a suffix that the served program uses: rename it")
-        state = next((x for x in self.program.states if next_name(x.name) == name), None)
-        if node.dtype != F32:
-            y = self.integers[node]
-            return {name: self.clamped(y, *self.integers[state].bounds, node, f"state {state.name}") if state else y}
-        x = self.floats[node]
-        if self.floats[state].rough if state else x.shares_exponents or self.is_sampled(name):
-            x = x.aligned(ports.row_axes(node.shape)) if state else x.normalised(ports.row_axes(node.shape))
-            m, e = x.m, build.broadcast(build.clamp(x.e, *ports.EXPONENT_RANGE), ports.exponent_shape(node.shape))
-        else:
-            m, e = (x if state else x.normal).stored()
-        return {name: m, name + ports.EXPONENT: e}
-
-    def is_sampled(self, name: str) -> bool:
-        """Whether an output holds a language model's weights, which the sampler sums as integers."""
-        given = [x for x in self.program.inputs if x not in self.program.states]
-        if len(given) != 1 or len(self.program.results) != 1 or given[0].dtype == F32:
-            return False
-        weights = self.floats[self.program.results[name]]
-        return ports.is_language(self.integers[given[0]], weights.m) and not weights.is_signed
 
 
 def lower(program: Program, snaps: Mapping[Node, SnappedMap], activations: str, count_each: bool = False) -> Lowered:

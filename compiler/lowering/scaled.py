@@ -14,22 +14,26 @@ import numpy as np
 from icosa.ir import build, ports
 from icosa.ir.graph import Node, constant, make
 from icosa.ir.ops import magnitude
-from icosa.ir.types import LIMIT, Array
+from icosa.ir.types import LIMIT, Array, Shape
 
 WIDTH = LIMIT.bit_length()
 UNKNOWN = WIDTH  # the slack of a value whose size cannot be guessed
 ROUGH_SLACK = 8  # leaves 22 bits, twice what a map's result is good for
-SMALLEST = ports.EXPONENT_RANGE[0]
+SMALLEST = ports.EXPONENT_RANGE[0]  # the exponent of a zero
+_WIDEST_EXPONENT = 1 << 12  # a chain of products doubles an exponent's proved range, so it is cut back to this
 
 
 def offset(exponent: Node, amount: int) -> Node:
+    """`exponent + amount`, folded into a constant that was added before."""
     if exponent.op == "add" and exponent.inputs[1].data is not None:
         return exponent.inputs[0] + (exponent.inputs[1] + amount)
     return exponent + amount
 
 
 def rounded_shift(x: Node, bits: int) -> Node:
-    return (x + (1 << bits >> 1)) >> bits
+    """`x / 2^bits`, with halves rounded up."""
+    half = (1 << bits) // 2
+    return (x + half) >> bits
 
 
 def shifted_down(x: Node, bits: Node) -> Node:
@@ -77,7 +81,10 @@ class Scaled:
     def of_integers(m: Node, e: Node, slack: int, rough: bool = False) -> Scaled:
         """Moves `m` up as far as its proved range allows."""
         room = WIDTH - magnitude(m.bounds).bit_length()
-        return Scaled(m << room if room >= 0 else m >> (1 - room), offset(e, -room + (room < 0)), slack, rough)
+        if room >= 0:
+            return Scaled(m << room, offset(e, -room), slack, rough)
+        excess = 1 - room  # one more than it is too wide, since rounding down can reach the next power of two
+        return Scaled(m >> excess, offset(e, excess), slack, rough)
 
     @property
     def is_zero(self) -> bool:
@@ -98,7 +105,8 @@ class Scaled:
 
     def moved(self, move: Callable[[Node], Node], merge_rows: bool = False) -> Scaled:
         """Applies an op that only moves elements. With `merge_rows`, rough rows that become one share an exponent."""
-        m, by_rows = move(self.m), self.e.size > 1 and self.e.shape == ports.exponent_shape(self.m.shape)
+        m = move(self.m)
+        by_rows = self.e.size > 1 and self.e.shape == ports.exponent_shape(self.m.shape)
         becomes_one_row = m.size == self.m.size and math.prod(ports.exponent_shape(m.shape)) == 1
         if merge_rows and self.rough and by_rows and becomes_one_row and self.slack <= ROUGH_SLACK:
             return self.aligned(range(len(self.m.shape))).moved(move)
@@ -122,8 +130,8 @@ class Scaled:
         peak = build.reduce_max(abs(x.m), axes)
         shift = make("headroom", peak)
         e = x.e - shift
-        if magnitude(e.bounds) > 1 << 14:
-            e = build.clamp(e, -(1 << 12), 1 << 12)
+        if magnitude(e.bounds) > 4 * _WIDEST_EXPONENT:
+            e = build.clamp(e, -_WIDEST_EXPONENT, _WIDEST_EXPONENT)
         return Scaled(x.m << shift, build.select(peak, e, SMALLEST) if zero_is_smallest else e, 0, bool(axes))
 
     @cached_property
@@ -137,9 +145,10 @@ class Scaled:
             return self
         return self.normalised(ports.row_axes(self.m.shape)) if may_share and self.shares_exponents else self.normal
 
-    def stored(self) -> tuple[Node, Node]:
-        """The integers, and an exponent for each within the range that state and ports allow."""
-        return self.m, build.broadcast(build.clamp(self.e, *ports.EXPONENT_RANGE), self.m.shape)
+    def stored(self, exponent_shape: Shape | None = None) -> tuple[Node, Node]:
+        """The integers, and exponents within the range that state and ports allow: by default, one for each."""
+        e = build.clamp(self.e, *ports.EXPONENT_RANGE)
+        return self.m, build.broadcast(e, self.m.shape if exponent_shape is None else exponent_shape)
 
     def doubled(self, times: int) -> Scaled:
         """The values times 2^`times`."""

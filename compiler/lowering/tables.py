@@ -23,6 +23,9 @@ _SEGMENT_BITS = range(2, 9)
 _SURVEY_BITS, _PROBE_BITS = 4, 10  # samples an octave: to find where the table ends, and to measure it
 _FRACTION_BITS = 8
 _MOST_OCTAVES = 64
+_VALUE_BITS, _RISE_BITS, _EXPONENT_BITS = 14, 10, 8  # of an entry, from its top
+_VALUE_SHIFT = _RISE_BITS + _EXPONENT_BITS
+_RISE_MASK, _RISE_BIAS, _EXPONENT_MASK = (1 << _RISE_BITS) - 1, 1 << (_RISE_BITS - 1), (1 << _EXPONENT_BITS) - 1
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,8 @@ def _tail(values: Array, noise: Array) -> tuple[int, Array]:
     """Of octaves that run outwards: the first from which the function is a power, and its growth over two of them."""
     noise = np.maximum.accumulate(noise, 1)  # what cancels in float32 cancels in float64 too, further out
     for first in range(values.shape[1] - 3):
-        anchor, steps = values[:, first : first + 2], np.arange(values.shape[1] - first)
+        anchor = values[:, first : first + 2]  # the two octaves that the rest must repeat
+        steps = np.arange(values.shape[1] - first)
         with np.errstate(all="ignore"):
             ratios = np.log2(values[:, first + 2, 0] / anchor[:, 0, 0])
             growth = np.rint(np.nan_to_num(ratios, posinf=0, neginf=0)).astype(np.int64)
@@ -75,55 +79,77 @@ def _tail(values: Array, noise: Array) -> tuple[int, Array]:
 
 def _extent(chain: Chain, signs: Array) -> tuple[int, int, Array, Array]:
     """The octaves that a table needs, and the function's growth below and above them."""
-    survey, one = _Samples(chain, signs, _octaves(_LOWEST, _HIGHEST - 1, _SURVEY_BITS)), -_LOWEST
+    survey = _Samples(chain, signs, _octaves(_LOWEST, _HIGHEST - 1, _SURVEY_BITS))
+    one = -_LOWEST  # the octave that starts at 1
     inner, shrinkage = _tail(survey.values[:, one::-1], survey.noise[:, one::-1])
     outer, growth = _tail(survey.values[:, one:], survey.noise[:, one:])
     return -inner - 1, outer + 2, -shrinkage, growth
 
 
-def fit(chain: Chain, signed: bool) -> Table | None:
-    """The smallest table within tolerance, if there is one.
+class _Curve:
+    """The chain, sampled finely in each row of a table, with the size that each error is measured against.
 
-    The tolerance is relative to the value. Where the function is steep or crosses zero, it is relative to a quarter of
-    `x f'(x)`, which is less than a map's noise in x would change it by.
+    That is the value. Where the function is steep or crosses zero, it is a quarter of `x f'(x)`, which is less than
+    a map's noise in x would change it by.
     """
-    signs = np.array([1.0, -1.0][: 1 + signed])
-    low, high, below, above = _extent(chain, signs)
-    if high - low > _MOST_OCTAVES:
-        return None
-    steps = np.arange((1 << _PROBE_BITS) + 1) / (1 << _PROBE_BITS)
-    x = np.concatenate([np.ldexp(steps, low)[None], np.ldexp(1 + steps, np.arange(low, high)[:, None])])
-    samples = _Samples(chain, signs, x)
-    y = samples.values[..., :-1]
-    steepness = np.abs(np.diff(samples.values) / np.diff(x) * x[:, :-1])
-    scale = np.maximum(np.abs(y), steepness / 4) + samples.noise / TOLERANCE
-    judged = np.ones(y.shape, bool)
-    judged[:, 0], judged[np.abs(y) > _HUGE / 16] = not below.any(), False  # folded inputs never read row 0
-    for bits in _SEGMENT_BITS:
-        step = 1 << (_PROBE_BITS - bits)
-        ends, segments = samples.values[..., ::step], y.reshape(*y.shape[:2], -1, step)
+
+    def __init__(self, chain: Chain, signs: Array, low: int, high: int, reads_row_zero: bool) -> None:
+        steps = np.linspace(0, 1, (1 << _PROBE_BITS) + 1)
+        x = np.concatenate([np.ldexp(steps, low)[None], np.ldexp(1 + steps, np.arange(low, high)[:, None])])
+        samples = _Samples(chain, signs, x)
+        self.with_ends = samples.values  # [sides, rows, samples + 1]
+        self.values = samples.values[..., :-1]
+        steepness = np.abs(np.diff(samples.values) / np.diff(x) * x[:, :-1])
+        self.scale = np.maximum(np.abs(self.values), steepness / 4) + samples.noise / TOLERANCE
+        self.judged = np.abs(self.values) <= _HUGE / 16  # the kink where it becomes infinite is not
+        self.judged[:, 0] &= reads_row_zero
+
+    def lines(self, segment_bits: int) -> tuple[Array, Array, float]:
+        """The start and rise of each segment's line, and the largest error."""
+        step = 1 << (_PROBE_BITS - segment_bits)
+        ends = self.with_ends[..., ::step]
         starts, rises = ends[..., :-1], np.diff(ends)
-        errors = starts[..., None] + rises[..., None] * np.arange(step) / step - segments
+        chords = starts[..., None] + rises[..., None] * np.arange(step) / step
+        errors = chords - self.values.reshape(chords.shape)
         # A chord lies to one side of its curve, and the fraction is rounded down: move each line to make up for both.
         bias = errors.mean(-1)
         bias[:, 0, 0] = 0
-        error = float((np.abs(errors - bias[..., None]).reshape(y.shape) / scale).max(initial=0, where=judged))
+        centred = starts - bias + rises / (2 << _FRACTION_BITS)
+        centred[:, 0, 0] = starts[:, 0, 0]  # zero gives exactly the function's value there
+        if self.with_ends.min() >= 0:
+            centred = np.maximum(centred, 0)
+        relative = np.abs(errors - bias[..., None]).reshape(self.scale.shape) / self.scale
+        return centred, rises, float(relative.max(initial=0, where=self.judged))
+
+
+def fit(chain: Chain, signed: bool) -> Table | None:
+    """The smallest table within tolerance, if there is one."""
+    signs = np.array([1.0, -1.0] if signed else [1.0])
+    low, high, below, above = _extent(chain, signs)
+    if high - low > _MOST_OCTAVES:
+        return None
+    folds_below = bool(below.any())  # then only zero itself reads row 0
+    curve = _Curve(chain, signs, low, high, reads_row_zero=not folds_below)
+    for bits in _SEGMENT_BITS:
+        starts, rises, error = curve.lines(bits)
         if error <= TOLERANCE:
-            centred = starts - bias + rises / (2 << _FRACTION_BITS)
-            centred[:, 0, 0], rises[:, 0] = starts[:, 0, 0], rises[:, 0] * (not below.any())
-            centred = np.maximum(centred, 0) if samples.values.min() >= 0 else centred
-            return Table(centred.reshape(len(signs), -1), rises.reshape(len(signs), -1), low, bits, error, below, above)
+            if folds_below:
+                rises[:, 0] = 0
+            return Table(starts.reshape(len(signs), -1), rises.reshape(len(signs), -1), low, bits, error, below, above)
     return None
 
 
 def _entries(table: Table) -> tuple[Array, int]:
     """The packed words, and the exponent that their last field is subtracted from."""
-    size = np.maximum(np.abs(table.starts) / 8191, np.abs(table.rises) / 511)
+    largest_value, largest_rise = (1 << (_VALUE_BITS - 1)) - 1, _RISE_BIAS - 1
+    size = np.maximum(np.abs(table.starts) / largest_value, np.abs(table.rises) / largest_rise)
     exponent = np.frexp(size)[1]
     top = int(exponent.max(where=size > 0, initial=-200))
-    exponent = np.where(size > 0, exponent, -500).clip(top - 255)
+    lowest = top - _EXPONENT_MASK
+    exponent = np.where(size > 0, exponent, lowest).clip(lowest)
     value, rise = (np.rint(np.ldexp(part, -exponent)).astype(np.int64) for part in (table.starts, table.rises))
-    return ((value << 18) | ((rise + 512) << 8) | (top - exponent)).ravel(), top
+    words = (value << _VALUE_SHIFT) | ((rise + _RISE_BIAS) << _EXPONENT_BITS) | (top - exponent)
+    return words.ravel(), top
 
 
 def _growth(folds: Node, growths: Array, x: Scaled) -> Node:
@@ -141,29 +167,45 @@ def _growth(folds: Node, growths: Array, x: Scaled) -> Node:
     return times(positive) if positive == negative else build.select(x.m < 0, times(negative), times(positive))
 
 
-def look_up(table: Table, x: Scaled, name: str) -> Scaled:
-    bits = table.segment_bits + _FRACTION_BITS
-    size = abs(x.m)
-    shift = make("headroom", size)
-    # Rows are counted from 0 here for the first whole octave, whose leading bit adds one more below.
-    row, growth = offset(x.e, WIDTH - 1 - table.low) - shift, constant(0)
+def _folded(table: Table, x: Scaled, size: Node, row: Node) -> tuple[Node, Node]:
+    """Brings a row from beyond either end of the table back in, and gives what that adds to the result's exponent."""
+    growth = constant(0)
     if table.growth_below.any():
         folds = build.select(size, build.minimum(row, 0) >> 1, 0)
         row, growth = row - (folds << 1), _growth(folds, table.growth_below, x)
     if table.growth_above.any():
         folds = build.select(size, build.maximum(row - (table.rows - 3), 0) >> 1, 0)
         row, growth = row - (folds << 1), _growth(folds, table.growth_above, x) + growth
-    within = (size << shift) >> build.clamp(WIDTH - 1 - bits - row, WIDTH - 1 - bits, 31)
+    return row, growth
+
+
+def _position(table: Table, x: Scaled) -> tuple[Node, Node]:
+    """Where `|x|` lies on one side of the table, as a segment's number with a fraction, and the growth from folding."""
+    bits = table.segment_bits + _FRACTION_BITS  # of a position within its row
+    size = abs(x.m)
+    shift = make("headroom", size)
+    # Rows are counted from 0 here for the first whole octave, whose leading bit adds one more below.
+    row, growth = _folded(table, x, size, offset(x.e, WIDTH - 1 - table.low) - shift)
+    spare = WIDTH - 1 - bits
+    within = (size << shift) >> build.clamp(spare - row, spare, 31)
     position = build.select(size, (build.clamp(row, 0, table.rows) << bits) + within, 0)
-    position = build.minimum(position, (table.rows << bits) - 1)
+    return build.minimum(position, (table.rows << bits) - 1), growth
+
+
+def look_up(table: Table, x: Scaled, name: str) -> Scaled:
+    position, growth = _position(table, x)
     index = position >> _FRACTION_BITS
     if len(table.starts) == 2:
         index = build.select(x.m < 0, index + (table.rows << table.segment_bits), index)
-
     words, top = _entries(table)
     word = build.take(constant(words, name), index)
-    slope = ((word & 0x3FF00) - (512 << 8)) << 8
-    m = ((word >> 18) << 16) + make("product", slope, position & (1 << _FRACTION_BITS) - 1, shift=_FRACTION_BITS)
+
+    # The value and the rise are both moved up to the full width.
+    spare = WIDTH - _VALUE_BITS
+    rise_in_place = (word & (_RISE_MASK << _EXPONENT_BITS)) - (_RISE_BIAS << _EXPONENT_BITS)
+    rise = rise_in_place << (spare - _EXPONENT_BITS)
+    value = (word >> _VALUE_SHIFT) << spare
+    m = value + make("product", rise, position & ((1 << _FRACTION_BITS) - 1), shift=_FRACTION_BITS)
     if table.starts.min() >= 0:
         m = build.maximum(m, 0)
-    return Scaled(m, offset(growth, top - 16) - (word & 255), 2)
+    return Scaled(m, offset(growth, top - spare) - (word & _EXPONENT_MASK), slack=2)

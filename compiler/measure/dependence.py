@@ -128,7 +128,7 @@ def row_fault(single: Program, batch: Program, rows: int, batched: Container[str
 
     `single` and `batch` are one model, read for one row and for `rows` (under 64) in the `batched` inputs.
     """
-    dependence = _Dependence(rows, batched, single)
+    dependence = _Dependence(rows, batched, with_first_turns(single, _TURNS))
     # A state that has no batch axis makes the rows consecutive steps.
     shared_states = {next_name(x.name) for x in single.states if x.name not in batched}
     for name, bits in walk(with_first_turns(batch, _TURNS), dependence).items():

@@ -143,6 +143,12 @@ class _Steps:
 
         return self.g.TopK(a, [self.width], results=2)[0], function
 
+    def attended(self, a, b):
+        """A product of two activations, for a width of 256."""
+        g, square = self.g, [0, 16, 16]
+        node = g.Flatten(g.MatMul(g.Reshape(a, square), g.Reshape(b, square)))
+        return node, lambda a, b: (a.reshape(-1, 16, 16) @ b.reshape(-1, 16, 16)).flatten(1)
+
     def map(self, a, _):
         blocks = snap_map(self.rng.normal(size=(self.width // 4, self.width // 4, 4))).values()
         weights = torch.from_numpy(expanded(blocks))
@@ -190,6 +196,7 @@ def trial(seed, folder):
     width = int(rng.choice([1, 5, 16, 32, 70, 256, 3000], p=[0.1, 0.2, 0.2, 0.2, 0.2, 0.08, 0.02]))
     builder, inputs = _Steps(rng, width), [_hostile(rng, width) for _ in "xz"]
     kinds = 4 * ["unary", "binary"] + 2 * ["constant", "reduced"] + ["power", "masked", "layer_norm", "shuffled"]
+    kinds += 4 * ["attended"] * (width == 256)
     kinds += ["sorted"] * (width <= 70) + 5 * ["map"] * (width in (16, 32) and bool(np.isfinite(inputs).all()))
     names, steps = [builder.g.input(name, width) for name in "xz"], []
     for _ in range(rng.integers(1, 8)):
