@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 
 from icosa.frontend.source import Source
-from icosa.geometry.icosian.snap import Snap, SnappedMap, snap_map
-from icosa.ir import usage
+from icosa.geometry.icosian.snap import Snap, SnappedMap
+from icosa.ir import encodings, usage
 from icosa.ir.errors import IcosaError
 from icosa.ir.graph import CONST, Node, Program
 from icosa.ir.types import Shape
@@ -87,14 +87,19 @@ class Pipeline:
                     yield Finding("dense-kernel", "a read by index is computed as a one-hot product", (node.location,))
             for node, reason in obstacles(self.recognised):
                 yield Finding("no-integer-form", f"{node.op} has no integer form: {reason}", (node.location,))
-        read, stored = usage.byte_counts(self.judged)
         sizes = {
-            "bytes-per-step": read,
-            "weight-bytes": stored,
+            "weight-bytes": usage.stored_bytes(self.judged),
             "reads-per-step": usage.weight_counts(self.judged)["read"],
         }
+        where = {}
+        if "bytes-per-step" in policy.limits:  # it must hold on the target that reads the most
+            from icosa.backends.targets.traffic import bytes_read_by_target
+
+            by_target = bytes_read_by_target(self.judged)
+            worst = max(by_target, key=by_target.__getitem__)
+            sizes["bytes-per-step"], where["bytes-per-step"] = by_target[worst], f" on {worst}"
         inner = [("op", node.op, node.location) for node in self.imported.nodes if node.inputs]
-        yield from policy.own_findings([*self.uses, *inner], sizes)
+        yield from policy.own_findings([*self.uses, *inner], sizes, where)
 
     def require_weights(self) -> None:
         if missing := next((x for x in self.imported.nodes if x.op == CONST and x.data is None), None):
@@ -105,7 +110,7 @@ class Pipeline:
         if self.imported.stage == SERVED:
             raise IcosaError(f"{self.source.name} is already a served program")
         self.require_weights()
-        return {node: snap_map(node.array, snap) for node in self.map_weights}
+        return {node: encodings.DEFAULT.snap(node.array, snap) for node in self.map_weights}
 
     def lowered(self, snaps: Mapping[Node, SnappedMap], activations: str = "integer") -> Lowered:
         stuck = [x.attributes["name"] for x in self.recognised.nodes if x.op == "opaque"]

@@ -16,7 +16,7 @@ from icosa.ir.errors import IRError
 from icosa.ir.loops import Loop, find_loops
 from icosa.ir.ops import ELEMENTWISE, LAYOUT, OPS, align_rank, require
 from icosa.ir.strided import Strided
-from icosa.ir.types import F32, I32, ICOSIAN, LIMIT, Array, Attributes, Bounds, Location, Shape, Type
+from icosa.ir.types import F32, I32, LIMIT, Array, Attributes, Bounds, Location, Shape, Type
 
 CONST, INPUT, STATE = "const", "input", "state"
 # Ops that a rule must see even when their operands are weights, as in softmax(parameter).
@@ -199,7 +199,7 @@ def constant(value: Any, name: str = "", dtype: str | None = None) -> Node:
     array = np.asarray(value)
     dtype = dtype or (I32 if array.dtype.kind in "biu" else F32)
     with np.errstate(over="ignore"):
-        array = array.astype({F32: np.float32, I32: np.int64, ICOSIAN: np.uint32}[dtype], copy=False)
+        array = array.astype({F32: np.float32, I32: np.int64}.get(dtype, np.uint32), copy=False)
     proven = (int(array.min()), int(array.max())) if dtype != F32 and array.size else None
     return Node(CONST, (), {}, Type(dtype, array.shape), name, array, proven)
 

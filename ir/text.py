@@ -13,7 +13,7 @@ import numpy as np
 from icosa.ir.errors import IRError, first_line
 from icosa.ir.graph import CONST, INPUT, STATE, Node, Program, at, build, constant, placeholder
 from icosa.ir.ops import OPS, require
-from icosa.ir.types import F32, I32, ICOSIAN, Array, Location, Share, Type
+from icosa.ir.types import F32, I32, Array, Location, Share, Type
 from icosa.ir.verify import verify
 
 INLINE_ELEMENTS = 16  # a constant up to this size is written out in the text
@@ -36,11 +36,11 @@ def _attribute(value: Any) -> str:
 
 
 def _is_literal(node: Node) -> bool:
-    return node.data is not None and node.shape == () and node.dtype != ICOSIAN
+    return node.data is not None and node.shape == () and node.dtype in (F32, I32)
 
 
 def _is_inline(node: Node) -> bool:
-    return node.data is not None and node.size <= INLINE_ELEMENTS and node.dtype != ICOSIAN
+    return node.data is not None and node.size <= INLINE_ELEMENTS and node.dtype in (F32, I32)
 
 
 def _names(program: Program) -> dict[Node, str]:

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from icosa.ir.encodings import ENCODINGS, PAIR
 from icosa.ir.errors import IRError
 
-F32, I32, ICOSIAN = "f32", "i32", "icosian"
+F32, I32, ICOSIAN = "f32", "i32", PAIR.dtype  # every weight encoding is a type
 MAX_ELEMENTS = 1 << 29
 LIMIT = (1 << 30) - 1  # a value within this bound can be negated, and added to another, in 32 bits
 
@@ -31,7 +32,7 @@ class Type(_TypeFields):
     def __new__(cls, dtype: str, shape: Iterable[int]) -> Type:
         sizes = tuple(map(int, shape))
         self = super().__new__(cls, dtype, sizes, math.prod(sizes))
-        if dtype not in (F32, I32, ICOSIAN) or min(sizes, default=0) < 0:
+        if dtype not in (F32, I32, *ENCODINGS) or min(sizes, default=0) < 0:
             raise IRError(f"{self} is not a type")
         if self.size > MAX_ELEMENTS:
             raise IRError(f"a tensor of type {self} is over the limit of {MAX_ELEMENTS:,} elements")

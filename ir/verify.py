@@ -1,12 +1,12 @@
 """The verifier, which runs after every pass and on every artifact that is loaded."""
 
-from icosa.geometry.icosian import alphabet
+from icosa.ir.encodings import ENCODINGS
 from icosa.ir.errors import IRError
 from icosa.ir.graph import CONST, INPUT, STATE, Node, Program, infer, next_name, prove
 from icosa.ir.loops import find_loops
 from icosa.ir.ops import MAPS, require
 from icosa.ir.ports import EXPONENT, EXPONENT_RANGE
-from icosa.ir.types import F32, ICOSIAN, LIMIT
+from icosa.ir.types import F32, LIMIT
 
 SERVED = "served"
 
@@ -40,9 +40,8 @@ def verify_served(program: Program) -> None:
             require(node.size, "it is empty")
             if node.inputs:
                 prove(node.op, node.inputs, node.attributes)
-            elif node.dtype == ICOSIAN:
-                blocks = alphabet.Blocks.of(node.array)
-                require(max(blocks.g1.max(), blocks.g2.max()) <= alphabet.ZERO, "an index is not an icosian's")
+            elif node.dtype in ENCODINGS:
+                require(ENCODINGS[node.dtype].is_valid(node.array), "an index is not an icosian's")
                 require(all(user.op in MAPS for user in program.users[node]), "only a map may read it")
             else:
                 require(-(1 << 31) < node.bounds[0] <= node.bounds[1] < 1 << 31, "it does not fit 32 bits")

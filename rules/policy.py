@@ -41,14 +41,19 @@ class Policy:
     def bar(self) -> dict[str, float]:
         return {name[4:].replace("-", "_"): value for name, value in self.settings.items() if name.startswith("bar-")}
 
-    def own_findings(self, uses: Iterable[tuple[str, str, Location]], sizes: Mapping[str, int]) -> Iterator[Finding]:
-        """Of its `forbid` and `limit` statements."""
+    def own_findings(
+        self, uses: Iterable[tuple[str, str, Location]], sizes: Mapping[str, int], where: Mapping[str, str]
+    ) -> Iterator[Finding]:
+        """Of its `forbid` and `limit` statements. `where` names the target of a size that depends on one."""
         for kind, name, place in uses if self.forbidden else ():
             if (reason := self.forbidden.get((kind, name.lower()))) is not None:
                 yield Finding("forbidden", f"the policy forbids the {kind} {name.lower()}", (place,), reason)
         for name, limit in self.limits.items():
             if sizes[name] > limit:
-                yield Finding("over-limit", f"{name} is {sizes[name]:,}, over the policy's limit of {limit:,.0f}")
+                yield Finding(
+                    "over-limit",
+                    f"{name} is {sizes[name]:,}{where.get(name, '')}, over the policy's limit of {limit:,.0f}",
+                )
 
     def judge(self, findings: Iterable[Finding], checked: Collection[str] = ()) -> list[Finding]:
         """The findings that bind, grouped, with severities and waivers. A waiver of a `checked` rule must be used."""

@@ -1,26 +1,49 @@
-"""A CPU's object file as instructions, and the memory that it needs."""
+"""Disassembles a CPU's object file, and proves that it has no float arithmetic, multiply, divide or library call."""
 
 import re
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from icosa.backends.audit import object_formats
 from icosa.backends.audit.object_formats import CodeSection, Contents
-from icosa.ir.errors import IcosaError
+from icosa.backends.audit.opcodes import FLOAT, AllowList, Audit
 
-X86, ARM, RISCV, CUBIN = "x86_64", "aarch64", "riscv32", "cubin"
-_MACHINES = {62: X86, 183: ARM, 243: RISCV, 190: CUBIN}
-_CAPSTONE = {X86: ("X86", "64"), ARM: ("ARM64", "ARM"), RISCV: ("RISCV", "RISCV32")}
 _DIRECT_TARGET = re.compile(r"#?(0x[0-9a-f]+|\d+)")
-_RED_ZONE = 128  # bytes that x86-64 code may use below its stack pointer
 
 
 class Instruction(NamedTuple):
     opcode: str
     operands: str
     leaves: bool  # whether it is a call or jump that may lead anywhere but to this file's code
+
+    @property
+    def fields(self) -> list[str]:
+        """The operands, one by one."""
+        return re.split(r", *", self.operands)
+
+    @property
+    def numbers(self) -> list[int]:
+        """The immediate values among the operands."""
+        return [int(x, 0) for x in re.findall(r"(?<!\w)-?(?:0x[0-9a-f]+|\d+)\b", self.operands)]
+
+
+class InstructionSet(ABC):
+    """What the audit needs to know of a CPU architecture."""
+
+    allow_list: ClassVar[AllowList]
+    capstone: ClassVar[tuple[str, str]]  # the names of its CS_ARCH_ and CS_MODE_ constants
+    jumps: ClassVar[tuple[str, ...]] = ()  # opcodes whose only operand is a target, which must lie in the file
+
+    def verdicts(self, instructions: Iterable[Instruction]) -> Iterator[str]:
+        """One for each instruction. Override it where a verdict depends on earlier instructions."""
+        return (self.allow_list.verdict(instruction.opcode) for instruction in instructions)
+
+    @abstractmethod
+    def stack_bytes(self, instructions: Iterable[Instruction]) -> int:
+        """An upper bound: the sum of every function's frame, since none is recursive."""
 
 
 def _leaves(section: CodeSection, jump: range, operands: str) -> bool:
@@ -35,13 +58,7 @@ def _leaves(section: CodeSection, jump: range, operands: str) -> bool:
 @dataclass(frozen=True)
 class ObjectFile:
     content: bytes
-    architecture: str
-
-    @staticmethod
-    def of_elf(content: bytes) -> ObjectFile:
-        if not (architecture := _MACHINES.get(int.from_bytes(content[18:20], "little"))):
-            raise IcosaError("this object file is not for x86-64, AArch64, RISC-V or CUDA")
-        return ObjectFile(content, architecture)
+    instruction_set: InstructionSet
 
     @cached_property
     def contents(self) -> Contents:
@@ -51,12 +68,12 @@ class ObjectFile:
         """Bytes that do not decode appear as an unknown opcode."""
         import capstone
 
-        family, mode = _CAPSTONE[self.architecture]
+        family, mode = self.instruction_set.capstone
         disassembler = capstone.Cs(getattr(capstone, f"CS_ARCH_{family}"), getattr(capstone, f"CS_MODE_{mode}"))
         disassembler.skipdata = True
         for section in self.contents.code:
             for offset, size, opcode, operands in disassembler.disasm_lite(section.content, 0):
-                jumps = opcode in ("call", "jmp", "bl", "b")
+                jumps = opcode in self.instruction_set.jumps
                 yield Instruction(opcode, operands, jumps and _leaves(section, range(offset, offset + size), operands))
 
     @property
@@ -65,19 +82,13 @@ class ObjectFile:
 
     @property
     def stack_bytes(self) -> int:
-        """An upper bound: the sum of every function's frame, since none is recursive."""
-        total, constants = _RED_ZONE * (self.architecture == X86), dict[str, int]()
-        for opcode, operands, _ in self.instructions():
-            first, *rest = re.split(r", *", operands)
-            numbers = [int(x, 0) for x in re.findall(r"(?<!\w)-?(?:0x[0-9a-f]+|\d+)\b", operands)]
-            if opcode == "push" or (opcode, self.architecture) == ("ret", X86):
-                total += 8
-            elif opcode == "lui":  # RISC-V builds a large frame's size in a register
-                constants[first] = numbers[0] << 12
-            elif first in ("sp", "rsp") and opcode == "sub":
-                total += numbers[0] << sum(numbers[1:]) if numbers else constants[rest[-1]] + (1 << 11)
-            elif first == "rsp" and opcode == "and":
-                total += 64
-            elif numbers and numbers[-1] < 0 and ((opcode, first) == ("addi", "sp") or re.search(r"\[sp.*!", operands)):
-                total -= numbers[-1]
-        return total
+        return self.instruction_set.stack_bytes(self.instructions())
+
+
+def audit_object(file: ObjectFile) -> Audit:
+    audit = Audit("machine code", allow_list=file.instruction_set.allow_list)
+    instructions = list(file.instructions())
+    for instruction, verdict in zip(instructions, file.instruction_set.verdicts(instructions), strict=True):
+        audit.add(instruction.opcode, FLOAT if instruction.leaves else verdict)
+    audit.violations.update((FLOAT, f"a reference to {name}") for name in file.contents.undefined)
+    return audit

@@ -16,17 +16,18 @@ from icosa.backends.codegen.code import Code, Isa, Memory, Value, Variable
 from icosa.backends.codegen.entry import ENTRY, INTEGERS, POINTERS, emit_entry, entry_code
 from icosa.backends.codegen.machine import Machine
 from icosa.backends.codegen.step import Plan, StepEmitter
+from icosa.backends.kernels.maps import divided_up, rounded_up
 from icosa.backends.schedule.steps import Step
 from icosa.backends.schedule.vectors import Map
 
 CALL, HELP = "icosa_call", "icosa_help"
-SHARED_BLOCKS = 1 << 14  # a smaller map takes less time than handing it over
-HELPED_BLOCKS = 1 << 17  # and a smaller program less than calling on helpers
+SHARED_BLOCKS = 1 << 14  # a map that reads fewer blocks takes less time than handing it over
+HELPED_BLOCKS = 1 << 17  # a step that reads fewer blocks takes less time than waking the helpers
 LARGEST_FRAME = 1 << 15  # bytes of stack for one function; beyond this, LLVM calls a library on Windows
 _TOUCH_STRIDE = 4096 - 64  # bytes: less than a page, and never the same cache set twice
 _SLOT = 32  # words: two cache lines
 _DONE, _TAKEN = 0, -1
-_PATIENCE = 1 << 14  # pauses, of about 15 ns
+_PATIENCE = 1 << 14  # an idle helper sleeps after this many pauses, of about 15 ns each
 
 
 def _read(slot: Memory) -> Value:
@@ -39,6 +40,7 @@ def _write(slot: Memory, value: int) -> None:
 
 
 def _claim(slot: Memory, job: Value, mark: int) -> Value:
+    """Atomically replaces `job` in a slot by `mark`, and says whether it was still there."""
     builder = slot.code.builder
     outcome = builder.cmpxchg(slot.raw, job.raw, slot.code.constant(mark).raw, "acquire", "acquire")
     return Value(slot.code, builder.extract_value(outcome, 1))
@@ -52,19 +54,28 @@ def _grow_stack(code: Code) -> None:
             _read(top + -depth)  # an atomic load, which LLVM neither drops nor reorders
 
 
+def _emit_rows(emitter: StepEmitter, vector: Map, first: Value, stop: Value, scratch: Memory) -> None:
+    """Computes a range of a map's rows that is known only at run time: whole tiles, and then single rows."""
+    code, next_row = emitter.code, Variable(first)
+    for size in sorted({vector.kernel.tile_rows, 1}, reverse=True):
+        with code.loop(stop - (size - 1), size, next_row.value) as row:
+            emitter.map_tile(vector, row, size, scratch)
+            next_row.value = row + size
+
+
 class Team:
-    """Slot 0 is set while the stream runs, which keeps the helpers awake."""
+    """The threads that share a stream's wide maps. Slot 0 is set while the stream runs, to keep the helpers awake."""
 
     def __init__(self, plan: Plan, make_machine: Callable[[Code], Machine], threads: int) -> None:
         self.plan, self.make_machine, self.threads = plan, make_machine, threads
         maps = (step.vector for step in plan.schedule.steps if isinstance(step.vector, Map))
         self.jobs = [vector for vector in maps if self._parts(vector) > 1]
         scratch = max((job.kernel.scratch_size for job in self.jobs), default=0)
-        self.share = _SLOT + scratch + -scratch % _SLOT
+        self.share = _SLOT + rounded_up(scratch, _SLOT)  # words for each thread
         self.arena_size = plan.arena.size + threads * self.share * bool(self.jobs)
 
     def _parts(self, vector: Map) -> int:
-        """Of its rows if it has enough, and otherwise of each row."""
+        """How many threads share a map. They split its rows if it has enough, and otherwise each row."""
         kernel = vector.kernel
         if kernel.work < SHARED_BLOCKS:
             return 1
@@ -78,12 +89,14 @@ class Team:
         emitter = StepEmitter(self.make_machine(code), self.plan, {"constants": data, "arena": arena})
         for number, vector in enumerate(self.jobs, 1):
             rows, scratch = vector.kernel.rows, self.slot(arena, part) + _SLOT
-            by_rows = rows >= self.threads
             with code.when(job.equals(number)):
-                share = -(-rows // self.threads) if by_rows else rows
-                first = part.times(share * by_rows)
-                with code.loop((first + share).minimum(rows), 1, first) as row:
-                    emitter.map_row(vector, row, scratch, None if by_rows else part)
+                if rows < self.threads:  # every thread computes its part of every row
+                    with code.loop(rows) as row:
+                        emitter.map_tile(vector, row, 1, scratch, part)
+                else:
+                    share = divided_up(rows, self.threads)
+                    first = part.times(share)
+                    _emit_rows(emitter, vector, first, (first + share).minimum(rows), scratch)
 
     def run_part(self, data: Memory, arena: Memory, job: Value, part: Value) -> None:
         data.code.outlined("icosa_part", self._do_part, data, arena, job, part)

@@ -27,9 +27,10 @@ class Machine:
             yield stream, arena, states + stream.times(sizes[1])
 
     @contextmanager
-    def map_rows(self, count: int) -> Iterator[Value]:
-        with self.code.loop(count) as row:
-            yield row
+    def map_tiles(self, count: int) -> Iterator[Value]:
+        """The number of each of a map's tiles of rows that this worker computes."""
+        with self.code.loop(count) as tile:
+            yield tile
 
     @contextmanager
     def passes(self, count: int) -> Iterator[tuple[Machine, Value]]:

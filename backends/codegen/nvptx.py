@@ -241,9 +241,9 @@ class Grid(Block):
         yield from self._crews(count, size, first, threads)
 
     @contextmanager
-    def map_rows(self, count: int) -> Iterator[Value]:
-        with self.code.loop(count, *self._along("z", count)) as row:
-            yield row
+    def map_tiles(self, count: int) -> Iterator[Value]:
+        with self.code.loop(count, *self._along("z", count)) as tile:
+            yield tile
 
     @contextmanager
     def passes(self, count: int) -> Iterator[tuple[Machine, Value]]:

@@ -13,7 +13,7 @@ from icosa.backends.codegen.addresses import Addresses
 from icosa.backends.codegen.code import Constants, Memory, Value, joined
 from icosa.backends.codegen.contraction import contract
 from icosa.backends.codegen.machine import Machine
-from icosa.backends.kernels.maps import Row
+from icosa.backends.kernels.maps import Row, Tile
 from icosa.backends.runtime.engine import Records
 from icosa.backends.schedule.arena import Arena
 from icosa.backends.schedule.steps import Schedule, Step
@@ -241,14 +241,24 @@ class StepEmitter:
             else:
                 selection.top_set(machine, values, size, k, result, vector.bounds)
 
-    def map_row(self, vector: Map, number: Value, scratch: Memory, part: Value | None = None) -> None:
+    def map_tile(self, vector: Map, first: Value, count: int, scratch: Memory, part: Value | None = None) -> None:
+        """Computes `count` rows of a map together, from row `first`."""
         kernel = vector.kernel
-        x, route = (self._memory(vector.operands[i].vector) for i in (0, -1))
-        y = self._memory(vector) + number.times(kernel.row_size)
-        row = Row(x + number.times(4 * kernel.blocks), route + number.times(kernel.fan_in), y, scratch)
-        kernel.emit(self.machine, self._constant, row, part)
+        inputs, routes = (self._memory(vector.operands[i].vector) for i in (0, -1))
+        rows = []
+        for later in range(count):
+            number = first + later if later else first
+            y = self._memory(vector) + number.times(kernel.row_size)
+            rows.append(Row(inputs + number.times(4 * kernel.blocks), routes + number.times(kernel.fan_in), y))
+        kernel.emit(self.machine, self._constant, Tile(rows, scratch, part))
 
     def map(self, step: Step, vector: Map) -> None:
+        """Whole tiles, and then a smaller one of the rows that are left."""
         assert step.scratch
-        with self.machine.map_rows(vector.kernel.rows) as number:
-            self.map_row(vector, number, self._memory(step.scratch))
+        size = vector.kernel.tile_rows
+        tiles, left = divmod(vector.kernel.rows, size)
+        with self.machine.map_tiles(tiles) as tile:
+            self.map_tile(vector, tile.times(size), size, self._memory(step.scratch))
+        if left:
+            with self.machine.map_tiles(1):
+                self.map_tile(vector, self.code.index(tiles * size), left, self._memory(step.scratch))

@@ -15,7 +15,7 @@ from icosa.ir.graph import Program
 from icosa.ir.types import Bounds
 
 _CONSTANTS = "icosa_constants"
-_MOST_BYTES = 1 << 31  # that code can reach with 32-bit offsets
+_MOST_BYTES = 1 << 31  # code reaches its constants by 32-bit offsets
 
 
 def _quoted(content: bytes) -> str:
@@ -46,7 +46,7 @@ class _Interface:
     ) -> None:
         code = state.code
         address = Value(code, code.builder.ptrtoint(work.raw, ir.IntType(code.isa.address_bits)))
-        arena = (work.of(8) + (-address & ALIGNMENT - 1)).of(32)
+        arena = (work.of(8) + (-address & (ALIGNMENT - 1))).of(32)
         lengths = work + (self.work_words - 1)
         lengths.store(0, steps.resized(32))
         data = Memory(code, code.builder.bitcast(self.module.globals[_CONSTANTS], ir.PointerType()))
@@ -55,6 +55,7 @@ class _Interface:
 
     @staticmethod
     def _check(valid: Variable, values: Memory, count: Operand, bounds: Bounds) -> None:
+        """Clears `valid` if any of `count` values is out of bounds."""
         with values.code.when(valid.value), values.code.loop(count) as position:
             value = values.load(position)
             valid.value = valid.value & value.maximum(bounds[0]).minimum(bounds[1]).equals(value)
@@ -113,4 +114,4 @@ def to_object(program: Program, target: targets.Target, name: str, note: str) ->
         interface.emit_generate(language[0].node.bounds)
     module.add_named_metadata("llvm.ident", [note])
     defined = f"@{_CONSTANTS} = internal constant [{len(content)} x i8] c{_quoted(content)}, align {ALIGNMENT}"
-    return targets.generate(str(module).replace(str(declared), defined), target, exported=True), interface.work_words
+    return target.generate(str(module).replace(str(declared), defined), exported=True), interface.work_words

@@ -12,11 +12,11 @@ import numpy as np
 from icosa.backends.exporters.onnx_builder import INT32, UINT32, Builder, Value
 from icosa.geometry.icosian import alphabet
 from icosa.geometry.icosian.alphabet import Blocks
-from icosa.ir.encodings import cayley, kernel
+from icosa.ir.encodings import cayley, kernel, mantissa
 from icosa.ir.graph import Node
 from icosa.ir.types import Array
 
-_WORD_BITS = alphabet.BITS - alphabet.EXPONENT_BITS
+_WORD_BITS = alphabet.EXPONENT_AT
 _PER_WORD = 30 // alphabet.EXPONENT_BITS  # exponents in an int32
 _INDICES = np.arange(alphabet.ZERO + 1)
 _BIAS = 1 << kernel.TABLE_LIMIT.bit_length()  # it makes an entry positive, and no term's shift rounds it
@@ -62,23 +62,10 @@ class _Map:
         return read.reshape(0, 0, self.fan_in, self.parts, self.outputs)
 
     def mantissa_masks(self) -> list[Value]:
-        return list(map(self.routed, _bit_masks(self.m)))
+        return list(map(self.routed, mantissa.bit_masks(self.m)))
 
     def total(self, terms: Value) -> Value:
         return terms.sum(2).transpose(0, 1, 3, 2).reshape(0, 0, -1)
-
-
-def _bit_masks(m: Value) -> list[Value]:
-    """All ones where the high bit of a mantissa is set, and the same for the low bit."""
-    return [-(m >> 1), -(m & 1)]
-
-
-def _times_mantissa(x: Value, masks: list[Value]) -> Value:
-    """`(4 + m) * x`."""
-    total = x
-    for mask in masks:
-        total = (total << 1) + (x & mask)
-    return total
 
 
 @cache
@@ -118,7 +105,7 @@ def icosian_map(builder: Builder, node: Node, x: Value, route: Value) -> Value:
     rounding = builder.constant((1 << shifts) - 1).take(map_.e) & -builder.constant(negative).take(map_.g1)
     biased = first + second + map_.routed(rounding.to(UINT32)) >> map_.routed(shift.to(UINT32))
     terms = biased - map_.routed((builder.value(5 * _BIAS) >> shift).signed())
-    return map_.total(_times_mantissa(terms, map_.mantissa_masks()))
+    return map_.total(mantissa.times(terms, map_.mantissa_masks()))
 
 
 def cayley_map(builder: Builder, node: Node, x: Value, route: Value) -> Value:
@@ -130,10 +117,10 @@ def cayley_map(builder: Builder, node: Node, x: Value, route: Value) -> Value:
     by_input = builder.constant(products[_INDICES].T)
     points = builder.constant(coordinates.reshape(len(coordinates), -1)[:, :parts])
     first, second = (points.take(by_input.take(h)).reshape(0, 0, 0, -1).transpose(0, 1, 3, 2) for h in (h1, h2))
-    tables = _times_mantissa((first << 1 << 1) + second, _bit_masks(n.reshape(0, 0, 1, -1)))
+    tables = mantissa.times((first << 1 << 1) + second, mantissa.bit_masks(n.reshape(0, 0, 1, -1)))
 
     entries = np.arange(len(_INDICES) * parts).reshape(-1, parts).T
     first, second = (map_.read(tables, entries, g) for g in (map_.g1, map_.g2))
-    terms = _times_mantissa((first << 1 << 1) + second, map_.mantissa_masks())
+    terms = mantissa.times((first << 1 << 1) + second, map_.mantissa_masks())
     shifts = map_.routed(map_.e) + f.take(map_.columns, 2)
     return map_.total(terms << cayley.headroom(map_.fan_in) >> shifts)

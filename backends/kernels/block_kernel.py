@@ -4,14 +4,14 @@ from icosa.backends.codegen.code import Code, Memory, Value, joined
 from icosa.backends.codegen.machine import Machine
 from icosa.backends.codegen.nvptx import TABLE_BYTES, THREADS, shared_array, table_memory
 from icosa.backends.kernels.direct_kernel import DirectKernel
-from icosa.backends.kernels.maps import AddConstant, MapKernel, Row, blocks_read
-from icosa.backends.kernels.packed import COSETS, Locate, PackedKernel, coset_coordinates, multiples
+from icosa.backends.kernels.maps import MapKernel, Row, Tile, blocks_read
+from icosa.backends.kernels.packed import COSETS, Locate, PackedKernel, TaskOperands, coset_coordinates, multiples
 from icosa.ir.graph import Node
 from icosa.ir.types import Array
 
-WIDE_BLOCKS = 1 << 15  # a map with fewer takes one block less time than a launch
+WIDE_BLOCKS = 1 << 15  # one thread block finishes a map with fewer weight blocks in less time than a launch takes
 _MULTIPLES, _PLANE_WORDS = 9, 128  # a plane holds one multiple of every input component of two tasks
-_MOST_SHARES = 4  # each then takes the four blocks of one load
+_MOST_SHARES = 4  # with four shares of 16 slots, each thread takes the four blocks of one load
 
 
 def _look_up(nibbles: Array, index: Value) -> Value:
@@ -32,10 +32,10 @@ class BlockKernel(PackedKernel):
         while self.shares < _MOST_SHARES and 2 * self.shares * self.together * self.width <= THREADS:
             self.shares *= 2
 
-    def tables(self, machine: Machine, row: Row) -> Memory:
+    def tables(self, machine: Machine, tile: Tile) -> Memory:
         return table_memory(machine.code)
 
-    def build_tables(self, machine: Machine, constant: AddConstant, locate: Locate) -> None:
+    def build_tables(self, machine: Machine, locate: Locate) -> None:
         """Scales each input once, so that a coset is the sum of four reads."""
         code = machine.code
         planes = shared_array(code, "multiples", 4 * _MULTIPLES * _PLANE_WORDS)
@@ -51,14 +51,14 @@ class BlockKernel(PackedKernel):
             blocks = [planes.load(place, 4, aligned=True) for place in places]
             _x, table = locate(slot)
             scaled = [[block.lane(c) for c in range(4)] for block in blocks]
-            self.store_coset(scaled, table + coset.times(4 * self.strides[0]))
+            self.store_coset(scaled, table + coset.times(4 * self.entry_stride))
 
         machine.sweep(self.together * self.slots * 4, scale, 1)
         machine.barrier()
         machine.sweep(self.together * self.slots * COSETS, build, 1)
 
-    def add_task(self, machine: Machine, *operands: Memory | Value) -> None:
-        self.add_terms(machine, *operands)  # type: ignore[arg-type]
+    def add_task(self, machine: Machine, operands: TaskOperands) -> None:
+        self.add_terms(machine, operands)
 
 
 class GridKernel(BlockKernel):
@@ -90,7 +90,7 @@ class GridKernel(BlockKernel):
         machine.sweep(size, add)
 
 
-def cuda_kernel(node: Node, _: int = 1) -> MapKernel:
+def cuda_kernel(node: Node) -> MapKernel:
     if blocks_read(node) >= WIDE_BLOCKS:
         return GridKernel(node)
     return DirectKernel.if_suitable(node) or BlockKernel(node)

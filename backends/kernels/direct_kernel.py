@@ -16,7 +16,7 @@ import numpy as np
 from icosa.backends.codegen.code import Memory, Value
 from icosa.backends.codegen.machine import Machine
 from icosa.backends.codegen.nvptx import TABLE_BYTES, THREADS, WARP, exchanged, table_memory
-from icosa.backends.kernels.maps import AddConstant, MapKernel, Row, bit_fields, blocks_read
+from icosa.backends.kernels.maps import AddConstant, MapKernel, Tile, bit_fields, blocks_read, rounded_up
 from icosa.backends.kernels.pairs import PRODUCT_BIAS, BlockTerms, shifted_terms, sum_blocks
 from icosa.geometry.icosian import icosians
 from icosa.ir.encodings import kernel
@@ -34,10 +34,12 @@ _PARTS: list[Part] = [
     *(((0, 0, a), (0, 1, b)) for a, b in product(_SIGNS, _SIGNS)),  # for the icosians that have four halves
 ]
 WIDEST = 64  # outputs in a group: with more, building tables is quicker
-_ENTRY, _BANK_SLOTS, _ROW_SLOTS = 8, 16, 32  # bytes of a product; the slots that span the banks, and that fill a row
+_ENTRY = 8  # bytes of one product
+_BANK_SLOTS = 16  # so many slots span the banks of shared memory
+_ROW_SLOTS = 32
 _ROW_BYTES = _ENTRY * _ROW_SLOTS  # a row holds one part of 32 slots, so an address is two bytes: the slot's and the row
 _MOST_SLOTS = TABLE_BYTES // (len(_PARTS) * _ROW_BYTES) * _ROW_SLOTS
-_TABLE_COST = 32  # in blocks, for merging groups
+_TABLE_COST = 32  # storing an input's parts takes as long as reading this many blocks
 _MOST_BLOCKS = 1 << 11  # a thread of a larger map would hold too many weights in its registers
 
 
@@ -71,16 +73,16 @@ def _word_offsets() -> dict[tuple[tuple[Term, ...], ...], list[int]]:
 
 
 def _bytes(first: Value, second: Value, selector: int) -> Value:
-    """Four of their eight bytes, each named by a nibble. With 8 added, a nibble gives that byte's sign instead."""
+    """Picks four of the eight bytes of two words, each by a nibble. A nibble plus 8 gives that byte's sign."""
     return first.code.call("llvm.nvvm.prmt", first.raw.type, first, second, first.code.constant(selector))
 
 
 def _read_block(first: Value, second: Value, table: Memory) -> BlockTerms:
     """The first word's bytes are the slot's and g1's three rows. The second's are the scale and g2's three rows."""
-    zeros = 0x9900  # the sign of a row, twice
-    entries = [(table + _bytes(first, second, zeros | row << 4)).of(32) for row in (1, 2, 3, 5, 6, 7)]
-    a, b, c, d, e, f = (entry.load(0, 2, aligned=True) for entry in entries)
-    v1, v2 = ([x.lane(n) + y.lane(n) + z.lane(n) for n in range(2)] for x, y, z in ((a, b, c), (d, e, f)))
+    zeros = 0x9900  # the upper two bytes take the sign of a row's number, which is zero
+    entries = [(table + _bytes(first, second, zeros | (row << 4))).of(32) for row in (1, 2, 3, 5, 6, 7)]
+    parts = [entry.load(0, 2, aligned=True) for entry in entries]
+    v1, v2 = ([x.lane(n) + y.lane(n) + z.lane(n) for n in range(2)] for x, y, z in (parts[:3], parts[3:]))
     products = ((one << 2) + other + PRODUCT_BIAS for one, other in zip(v1, v2, strict=True))
     terms = shifted_terms(products, shift=second & 15, negative=_bytes(first, second, 0xCCCC))
     return BlockTerms(terms, second.has_bit(5), second.has_bit(4))
@@ -99,7 +101,7 @@ class DirectKernel(MapKernel):
     def __init__(self, node: Node) -> None:
         super().__init__(node)
         self.merge_groups(1, _TABLE_COST)
-        self.split_groups(1, self.width + -self.width % (WARP // 4), _BANK_SLOTS)
+        self.split_groups(1, rounded_up(self.width, WARP // 4), _BANK_SLOTS)
         groups, self.slots = self.route.shape
         fitting = (count for count in range(1, _MOST_SLOTS // self.slots + 1) if groups % count == 0)
         self.together = max(fitting, default=0)  # the groups of a pass
@@ -116,6 +118,10 @@ class DirectKernel(MapKernel):
         direct = DirectKernel(node)
         return direct if direct.together and direct.width <= WIDEST else None
 
+    @property
+    def weight_bytes(self) -> int:
+        return 8 * self.codes.size
+
     def _words(self) -> Array:
         """`[pass, load, thread, 4]`, where a load brings two blocks."""
         outputs = np.arange(len(self.codes))[:, None]
@@ -130,7 +136,8 @@ class DirectKernel(MapKernel):
         words = words.reshape(2, -1, self.together * self.width, self.slots // self.shares // 2, 2, self.shares)
         return np.ascontiguousarray(words.transpose(1, 3, 2, 5, 4, 0))
 
-    def emit(self, machine: Machine, constant: AddConstant, row: Row, part: Value | None = None) -> None:
+    def emit(self, machine: Machine, constant: AddConstant, tile: Tile) -> None:
+        (row,) = tile.rows
         table, words = table_memory(machine.code).of(8), self._words()
         inputs = constant((4 * self.route.clip(max=self.blocks - 1)).astype(np.int32))  # spare slots meet zero blocks
         weights, slots, outputs = constant(words), self.together * self.slots, self.together * self.width
@@ -140,7 +147,7 @@ class DirectKernel(MapKernel):
             def store_parts(item: Value, _: int) -> None:
                 slot, pair = item >> 1, item & 1
                 x = row.x.load(inputs.load(number.times(slots) + slot) + (pair << 1), 2, aligned=True)
-                column = (slot >> 5).times(len(_PARTS) * _ROW_BYTES) + (slot & _ROW_SLOTS - 1).times(_ENTRY)
+                column = (slot >> 5).times(len(_PARTS) * _ROW_BYTES) + (slot & (_ROW_SLOTS - 1)).times(_ENTRY)
                 self._store_parts(x, pair, table + column)
 
             def output(item: Value, _: int) -> None:
@@ -154,7 +161,7 @@ class DirectKernel(MapKernel):
                 else:
                     total += exchanged(total, 4)
                     with crew.code.when((item & 4).equals(0)):
-                        y.store((item >> 3 << 2) + (item & 3), total)
+                        y.store(((item >> 3) << 2) + (item & 3), total)
 
             crew.sweep(2 * slots, store_parts, 1)
             crew.barrier()
@@ -170,7 +177,7 @@ class DirectKernel(MapKernel):
             word = code.constant(0)
             for half, terms in enumerate(halves):
                 for kind, component, sign in terms:
-                    term = scaled[component][kind] << 16 * half
+                    term = scaled[component][kind] << (16 * half)
                     word = word + term if sign > 0 else word - term
             moved = column + pair.nonzero().choose(code.constant(if_second - if_first), 0)
             (moved + if_first).of(32).store(0, word)

@@ -1,7 +1,7 @@
 """What the map kernels share: their interface, and the regrouping of outputs that read the same inputs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -14,22 +14,39 @@ from icosa.ir.graph import Node
 from icosa.ir.types import Array
 
 type AddConstant = Callable[[Array], Memory]
-BIAS = 1 << 15  # that keeps the lower of two 16-bit sums in a word from borrowing
+BIAS = 1 << 15  # added to the lower of two 16-bit sums in a word, so that it never borrows from the upper
+
+
+def divided_up(count: int, size: int) -> int:
+    """`count / size`, rounded up."""
+    return -(-count // size)
+
+
+def rounded_up(count: int, multiple: int) -> int:
+    return divided_up(count, multiple) * multiple
 
 
 @dataclass(frozen=True)
 class Row:
-    """Where one row's operands lie. `route` holds its choices if the route is dynamic."""
+    """The addresses of one row's input, route and result. `route` is used only if the route is dynamic."""
 
     x: Memory
     route: Memory
     y: Memory
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The rows that a kernel computes together: at least one, and at most its `tile_rows`."""
+
+    rows: Sequence[Row]
     scratch: Memory
+    part: Value | None = None  # which of the kernel's `parts` to compute, if not all of them
 
 
 def blocks_read(node: Node) -> int:
-    """By one call of a map."""
-    return node.shape[0] * node.inputs[1].shape[0] * node.inputs[2].shape[1]
+    """Weight blocks read in one call of a map, over all of its rows."""
+    return node.shape[0] * node.weights.shape[0] * node.route.shape[1]
 
 
 def bit_fields(*fields: tuple[Array, int]) -> Array:
@@ -41,12 +58,8 @@ def bit_fields(*fields: tuple[Array, int]) -> Array:
     return packed
 
 
-def with_mantissas(every: Value, halves: Value, quarters: Value) -> Value:
-    """Three sums stand for the mantissa: of every term, and of those with each of its bits."""
-    return ((every << 1) + halves << 1) + quarters
-
-
 def _unions(route: Array, count: int) -> list[Array]:
+    """For each `count` adjacent groups, the inputs that any of them reads."""
     return [np.unique(route[start : start + count]) for start in range(0, len(route), count)]
 
 
@@ -62,25 +75,36 @@ def _merged(codes: Array, route: Array, count: int) -> tuple[Array, Array]:
         rows += first
         merged[rows, union.searchsorted(route[rows // width, slots])] = codes[rows, slots]
     fits = np.count_nonzero(merged != ZERO_BLOCK) == np.count_nonzero(codes != ZERO_BLOCK)
-    return (merged, routes) if fits else (codes, route)  # it does not if an output reads one input twice
+    return (merged, routes) if fits else (codes, route)  # blocks collide if an output reads one input twice
 
 
 class MapKernel(ABC):
-    """One map on one target. It lays out the weights, and computes one row at a time."""
+    """One map on one target. It lays out the weights, and emits the code for a tile of rows.
+
+    A group is a run of adjacent outputs that read the same inputs. `route[g]` lists the input blocks of group g, and
+    `codes[j, k]` is the weight of output j for the k-th of its group's.
+    """
 
     accumulates: ClassVar[bool] = False  # whether the result must start at zero
-    scratch_size = 0  # words
-    parts = 1  # that a row can be computed in, by different threads
+    scratch_size = 0  # words of working memory for one tile
+    tile_rows = 1  # the most rows that it wants in a tile
+    parts = 1  # how many threads can share one row
 
     def __init__(self, node: Node) -> None:
-        x, codes, route = node.inputs
         self.static = node.attributes["route"] == "static"
-        self.components: int = node.attributes["components"]
-        self.blocks, self.fan_in, self.codes = x.shape[1] // 4, route.shape[1], codes.array
-        self.route = route.array if self.static else np.arange(self.fan_in)[None]
+        self.components: int = node.attributes["components"]  # 4 for a quaternion map, and 1 for a real one
+        self.blocks = node.inputs[0].shape[1] // 4  # in a row of input
+        self.fan_in = node.route.shape[1]
+        self.codes = node.weights.array
+        self.route = node.route.array if self.static else np.arange(self.fan_in)[None]
         self.outputs, self.rows, self.work = len(self.codes), node.shape[0], blocks_read(node)
-        self.row_size = node.shape[1]  # the words that a row's result takes
-        self.places = np.arange(self.row_size)  # where in those each output lies
+        self.row_size = node.shape[1]  # the words that a row's result takes, with padding
+        self.places = np.arange(self.row_size)  # where in those words each of the map's results lies
+
+    @property
+    @abstractmethod
+    def weight_bytes(self) -> int:
+        """The size of the weights that it can read, in its own layout. It must not need them packed."""
 
     @property
     def width(self) -> int:
@@ -88,28 +112,30 @@ class MapKernel(ABC):
         return len(self.codes) // len(self.route)
 
     def merge_groups(self, lanes: int, table_cost: int) -> None:
-        """Narrow groups are joined while that saves work. Building a table costs as much as `table_cost` blocks."""
+        """Joins narrow groups where that saves work. Building a table costs as much as `table_cost` blocks."""
 
         def cost(count: int) -> int:
             unions = _unions(self.route, count)
-            return len(unions) * max(map(len, unions)) * (table_cost + -(-count * self.width // lanes) * lanes)
+            return len(unions) * max(map(len, unions)) * (table_cost + rounded_up(count * self.width, lanes))
 
         most = min(len(self.route), 4 * max(lanes, table_cost) // self.width)
         counts = {max(min(most, lanes // self.width), 1), *(1 << bits for bits in range(most.bit_length()))}
-        if (count := min(sorted(counts), key=cost) if most > 1 else 1) > 1:
+        count = min(sorted(counts), key=cost) if most > 1 else 1
+        if count > 1:
             self.codes, self.route = _merged(self.codes, self.route, count)
 
     def split_groups(self, slabs: int, width: int, run: int) -> None:
         """Makes each group `slabs` groups of `width` outputs, with whole runs of inputs. Spare blocks are zero."""
-        spare, old = -self.route.shape[1] % run, self.width
-        padding = (0, 0), (0, slabs * width - old), (0, spare * self.static)
-        grouped = np.pad(self.codes.reshape(len(self.route), old, -1), padding, constant_values=ZERO_BLOCK)
+        spare_inputs, old_width = -self.route.shape[1] % run, self.width
+        padding = (0, 0), (0, slabs * width - old_width), (0, spare_inputs if self.static else 0)
+        grouped = np.pad(self.codes.reshape(len(self.route), old_width, -1), padding, constant_values=ZERO_BLOCK)
         self.codes = grouped.reshape(-1, grouped.shape[2])
-        self.route = np.pad(self.route, ((0, 0), (0, spare)), constant_values=self.blocks).repeat(slabs, 0)
+        self.route = np.pad(self.route, ((0, 0), (0, spare_inputs)), constant_values=self.blocks).repeat(slabs, 0)
         self.row_size = len(self.codes) * self.components
-        block = np.arange(self.outputs) // old * slabs * width + np.arange(self.outputs) % old
+        group, within_group = np.divmod(np.arange(self.outputs), old_width)
+        block = group * slabs * width + within_group
         self.places = (block[:, None] * self.components + np.arange(self.components)).ravel()
 
     @abstractmethod
-    def emit(self, machine: Machine, constant: AddConstant, row: Row, part: Value | None = None) -> None:
-        """Computes the row, or one of its `parts`."""
+    def emit(self, machine: Machine, constant: AddConstant, tile: Tile) -> None:
+        """Emits the code that computes a tile. `constant` stores an array with the program, and gives its address."""

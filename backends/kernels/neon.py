@@ -9,9 +9,11 @@ from icosa.backends.kernels.tiled import TiledKernel
 from icosa.ir.encodings import kernel
 from icosa.ir.types import Array
 
+_LOW, _HIGH, _NEGATIVE, _OPPOSED = range(4, 8)  # the bits of a block's third byte, above its shift
+
 
 def _lookup(index: Value, *registers: Value) -> Value:
-    """An index beyond the registers gives zero."""
+    """Reads the registers as one table of bytes. An index beyond them gives zero."""
     return index.code.call(f"llvm.aarch64.neon.tbl{len(registers)}.v16i8", integer_type(8, 16), *registers, index)
 
 
@@ -47,6 +49,6 @@ class NeonKernel(TiledKernel):
             starts = ((2 * c + byte) * kernel.TABLE_SIZE for byte in (0, 1))
             low, high = (_lookup(index, *(table.of(8).load(at + 16 * n, 16) for n in range(4))) for at in starts)
             v1, v2 = (low.shuffled((np.arange(8)[:, None] + [g, g + 16]).ravel(), high).viewed(16) for g in (0, 8))
-            term = (v1 << 2) + word.has_bit(7).choose(-v2, v2) >> (word & 15)
-            terms.append(word.has_bit(6).choose(-term, term))
-        return terms, word.has_bit(5), word.has_bit(4)
+            term = ((v1 << 2) + word.has_bit(_OPPOSED).choose(-v2, v2)) >> (word & 15)
+            terms.append(word.has_bit(_NEGATIVE).choose(-term, term))
+        return terms, word.has_bit(_HIGH), word.has_bit(_LOW)

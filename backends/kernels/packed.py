@@ -7,13 +7,13 @@ for each task, a run of inputs and the outputs that read it
 
 from collections.abc import Callable
 from functools import cache
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from icosa.backends.codegen.code import Memory, Value, joined
 from icosa.backends.codegen.machine import Machine
-from icosa.backends.kernels.maps import AddConstant, MapKernel, Row
+from icosa.backends.kernels.maps import AddConstant, MapKernel, Row, Tile, divided_up, rounded_up
 from icosa.backends.kernels.pairs import ENTRY_BIAS, BlockTerms, shifted_terms, sum_blocks
 from icosa.geometry.icosian import icosians
 from icosa.geometry.icosian.alphabet import ZERO_BLOCK
@@ -22,9 +22,30 @@ from icosa.ir.encodings.kernel import RUN, TABLE_SIZE
 from icosa.ir.graph import Node
 from icosa.ir.types import Array
 
-type Locate = Callable[[Value], tuple[Memory, Memory]]
-COSETS = TABLE_SIZE // 4  # the last is zero
-ENTRY = 8  # bytes
+type Locate = Callable[[Value], tuple[Memory, Memory]]  # from a slot to its input block and its table
+COSETS = TABLE_SIZE // 4  # sets of four axes that differ by a unit 1, i, j or k. The last set is zero
+_ENTRY_BYTES = 8
+_TABLE_BYTES = _ENTRY_BYTES * (2 * TABLE_SIZE + 1)  # the axes, their negatives, and a spare entry to stagger the banks
+_BANK_BYTES = 128  # a task's tables start at a multiple of this
+
+# A block is one word. Two fields are the byte offsets of table entries, whose three low bits are free for others.
+#     bit  0: e      3: the offset of g2's entry      16: m      19: the offset of g1's entry      31: g1's sign
+_EXPONENT_MASK, _SECOND_OFFSET_MASK, _FIRST_OFFSET_MASK = 0x7, 0xFFF8, 0x7FF8
+_UPPER_HALF, _SIGN_BIT = 16, 31
+
+
+class TaskOperands(NamedTuple):
+    """What one output needs for its share of a task."""
+
+    weights: Memory
+    tables: Memory
+    choices: Memory  # on a dynamic route, the offset of each slot's weights
+    y: Memory
+    weight_stride: Value  # on a static route, the words from each four of its blocks to the next four
+
+
+def _log2(power_of_two: int) -> int:
+    return power_of_two.bit_length() - 1
 
 
 def multiples(x: Value) -> list[Value]:
@@ -40,8 +61,9 @@ def coset_coordinates() -> Array:
     positions = np.zeros((COSETS, 4), np.int64)
     for coset, root in enumerate(icosians.exact_roots()[icosians.axes()[::4]].tolist()):
         for kind, coordinate, sign in kernel.dot_terms(root):
-            is_one = positions[coset, coordinate] != 0  # which comes as a half, twice
-            positions[coset, coordinate] = (4 if is_one else 1 + kind) + 4 * (sign < 0)
+            is_one = positions[coset, coordinate] != 0  # a coordinate of 1 is listed as a half, twice
+            position = 4 if is_one else 1 + kind
+            positions[coset, coordinate] = position if sign > 0 else position + 4
     return positions
 
 
@@ -60,11 +82,11 @@ def _coset_entries(scaled: list[list[Value]]) -> list[list[Value]]:
 
 
 class PackedKernel(MapKernel):
-    """A block is one word. Its lower half is e and where g2's entry is; its upper is m, g1's entry and the sign."""
+    """A task is `slots` inputs of one group. A pass builds the tables of `together` tasks, and then reads them."""
 
     accumulates = True
-    slots: ClassVar[int] = RUN  # the inputs of a task
-    table_cost: ClassVar[int] = 32
+    slots: ClassVar[int] = RUN
+    table_cost: ClassVar[int] = 32  # building a table takes as long as reading this many blocks
 
     def __init__(self, node: Node, slab: int | None = None, together: int = 1, skewed: bool = False) -> None:
         """A task has at most `slab` outputs, and a pass at most `together` tasks.
@@ -74,122 +96,150 @@ class PackedKernel(MapKernel):
         """
         super().__init__(node)
         self.merge_groups(1, self.table_cost)
-        slabs = -(-self.width // (slab or self.width))
-        self.split_groups(slabs, -(-self.width // slabs), self.slots)
-        runs = self.route.shape[1] // self.slots
-        tasks = len(self.route) * runs
-        self.together, skewed = min(together, tasks), skewed and self.static
-        self.passes, spare = -(-tasks // self.together), (0, -tasks % self.together)
-        self.strides = (ENTRY * self.slots, ENTRY) if skewed else (ENTRY, ENTRY * (2 * TABLE_SIZE + 1))  # entry, slot
-        self.task_bytes = self.slots * ENTRY * (2 * TABLE_SIZE + 1) // 128 * 128 + 128
-        self.shares = 1  # that an output's part of a task is cut into, each for a thread of its own
-        self.scratch_size = self.together * (self.task_bytes // 4 + self.slots)
-        self.inputs = np.pad(self.route.reshape(tasks, -1), (spare, (0, 0)), constant_values=self.blocks)
-        self.firsts = np.pad(np.arange(len(self.route)).repeat(runs) * self.width, spare)  # each task's first output
-        if not self.static:
-            self.words = self._words(np.pad(self.codes.T, ((0, 1), (0, 0)), constant_values=ZERO_BLOCK), 0)
-            return
-        codes = self.codes.reshape(-1, self.width, runs, self.slots).swapaxes(1, 2).reshape(tasks, self.width, -1)
-        codes = np.pad(codes, (spare, (0, 0), (0, 0)), constant_values=ZERO_BLOCK)
-        order = np.arange(self.slots) ^ np.arange(self.width)[:, None] % self.slots * skewed
-        places = np.arange(len(codes))[:, None, None] % self.together * self.task_bytes + order * self.strides[1]
-        words = self._words(np.take_along_axis(codes, order[None], 2), places.astype(np.uint32))
-        self.words = words.reshape(len(words), self.width, -1, 4).swapaxes(1, 2)  # four at a time, output by output
+        slabs = divided_up(self.width, slab or self.width)
+        self.split_groups(slabs, divided_up(self.width, slabs), self.slots)
+        self.runs = self.route.shape[1] // self.slots  # the tasks of one group
+        self.tasks = len(self.route) * self.runs
+        self.together = min(together, self.tasks)
+        self.passes = divided_up(self.tasks, self.together)
+        self.shares = 1  # how many threads split the slots of one output in one task
+
+        self.skewed = skewed and self.static
+        self.entry_stride = _ENTRY_BYTES * self.slots if self.skewed else _ENTRY_BYTES
+        self.slot_stride = _ENTRY_BYTES if self.skewed else _TABLE_BYTES
+        self.task_bytes = rounded_up(self.slots * _TABLE_BYTES + 1, _BANK_BYTES)
+        self.scratch_size = self.together * (self.task_bytes // 4 + self.slots)  # the tables, then the choices
+
+    @property
+    def weight_bytes(self) -> int:
+        return 4 * (self.passes * self.together * self.slots * self.width if self.static else self.codes.size)
+
+    def _in_whole_passes(self, per_task: Array, filler: int) -> Array:
+        """Appends spare tasks, to fill the last pass."""
+        padding = [(0, -self.tasks % self.together)] + [(0, 0)] * (per_task.ndim - 1)
+        return np.pad(per_task, padding, constant_values=filler)
+
+    def _static_words(self) -> Array:
+        """`[task, slots / 4, output, 4]`, so that adjacent outputs load adjacent sets of four blocks."""
+        by_task = self.codes.reshape(-1, self.width, self.runs, self.slots).swapaxes(1, 2)
+        codes = self._in_whole_passes(by_task.reshape(self.tasks, self.width, self.slots), ZERO_BLOCK)
+        skews = np.arange(self.width) % self.slots if self.skewed else np.zeros(self.width, int)
+        slot_order = np.arange(self.slots) ^ skews[:, None]
+        task_in_pass = np.arange(len(codes)) % self.together
+        tables = task_in_pass[:, None, None] * self.task_bytes + slot_order * self.slot_stride
+        words = self._words(np.take_along_axis(codes, slot_order[None], 2), tables.astype(np.uint32))
+        return words.reshape(len(words), self.width, -1, 4).swapaxes(1, 2)
+
+    def _dynamic_words(self) -> Array:
+        """`[choice, output]`, with a last choice of zero blocks for spare slots."""
+        return self._words(np.pad(self.codes.T, ((0, 1), (0, 0)), constant_values=ZERO_BLOCK), 0)
 
     def _words(self, codes: Array, tables: Array | int) -> Array:
+        """Each block as a word. `tables` is the byte offset of its input's table."""
         first, second, negative, opposed, m, shift = (x.astype(np.uint32) for x in kernel.decode(codes))
-        one, other = (tables + entry * self.strides[0] for entry in (first, second + TABLE_SIZE * opposed))
-        return np.asarray(shift - 2 | other | (m | one) << 16 | negative << 31, np.uint32)
+        first_offset = tables + first * self.entry_stride
+        second_offset = tables + (second + TABLE_SIZE * opposed) * self.entry_stride
+        lower, upper = (shift - 2) | second_offset, m | first_offset
+        return np.asarray(lower | (upper << _UPPER_HALF) | (negative << _SIGN_BIT), np.uint32)
 
-    def tables(self, machine: Machine, row: Row) -> Memory:
-        return row.scratch
+    def tables(self, machine: Machine, tile: Tile) -> Memory:
+        return tile.scratch
 
-    def emit(self, machine: Machine, constant: AddConstant, row: Row, part: Value | None = None) -> None:
-        code, tables = machine.code, self.tables(machine, row)
-        inputs, firsts = (constant(x.astype(np.int32)) for x in (self.inputs, self.firsts))
-        words, choices = constant(self.words), tables + self.together * self.task_bytes // 4
+    def emit(self, machine: Machine, constant: AddConstant, tile: Tile) -> None:
+        (row,), code, tables = tile.rows, machine.code, self.tables(machine, tile)
+        task_inputs = self._in_whole_passes(self.route.reshape(self.tasks, self.slots), self.blocks)
+        task_first_outputs = self._in_whole_passes(np.arange(len(self.route)).repeat(self.runs) * self.width, 0)
+        inputs, first_outputs = (constant(x.astype(np.int32)) for x in (task_inputs, task_first_outputs))
+        words = constant(self._static_words() if self.static else self._dynamic_words())
+        choices = tables + self.together * self.task_bytes // 4
+        last_block, spare_choice = self.blocks - 1, self.codes.shape[1]
 
         def table_of(slot: Value) -> Memory:
-            task, within = slot >> self.slots.bit_length() - 1, slot & self.slots - 1
-            return tables.of(8) + task.times(self.task_bytes) + within.times(self.strides[1])
+            task, within_task = slot >> _log2(self.slots), slot & (self.slots - 1)
+            return tables.of(8) + task.times(self.task_bytes) + within_task.times(self.slot_stride)
 
         with machine.passes(self.passes) as (crew, number):
             first_task = number.times(self.together)
             blocks = inputs + first_task.times(self.slots)
 
             def note_choice(slot: Value, _: int) -> None:
-                choice = row.route.load(blocks.load(slot).minimum(self.blocks - 1))
-                choice = (blocks.load(slot) < self.blocks).choose(choice, len(self.words) - 1)
+                """Stores where the weights start for the choice that the route makes at this slot."""
+                choice = row.route.load(blocks.load(slot).minimum(last_block))
+                choice = (blocks.load(slot) < self.blocks).choose(choice, spare_choice)
                 choices.store(slot, choice.times(len(self.codes)))
 
             def locate(slot: Value) -> tuple[Memory, Memory]:
-                """The input block and the table of one of this pass's slots. A spare slot meets only zero blocks."""
-                return row.x + (blocks.load(slot).minimum(self.blocks - 1) << 2), table_of(slot)
+                """A spare slot takes the last input block, which is harmless since its weights are zero."""
+                return row.x + (blocks.load(slot).minimum(last_block) << 2), table_of(slot)
 
             def output(item: Value, _: int) -> None:
                 """Items run over the pass's tasks, then a task's shares, then its outputs."""
-                later = (item > n * self.width - 1 for n in range(1, self.together * self.shares))
-                share, share_slots = sum(later, code.index(0)), self.slots // self.shares
-                task, own = share >> self.shares.bit_length() - 1, item - share.times(self.width)
-                j = firsts.load(first_task + task) + own
-                first_slot = share.times(share_slots)
+                shares_passed = (item > n * self.width - 1 for n in range(1, self.together * self.shares))
+                share = sum(shares_passed, code.index(0))  # item // width, with no divide
+                task, in_group = share >> _log2(self.shares), item - share.times(self.width)
+                j = first_outputs.load(first_task + task) + in_group
+                first_slot = share.times(self.slots // self.shares)
                 if self.static:
-                    weights = words + (first_task.times(self.slots) + first_slot).times(self.width) + (own << 2)
-                    operands = weights, tables, tables
+                    weights = words + (first_task.times(self.slots) + first_slot).times(self.width) + (in_group << 2)
+                    sources = weights, tables, tables  # it has no choices
                 else:
-                    operands = words + j, table_of(first_slot), choices + first_slot
-                self.add_task(crew, *operands, self.destination(row, item, j), code.index(4 * self.width))
+                    sources = words + j, table_of(first_slot), choices + first_slot
+                self.add_task(crew, TaskOperands(*sources, self.destination(row, item, j), code.index(4 * self.width)))
 
             if not self.static:
                 crew.sweep(self.together * self.slots, note_choice, 1)
-            self.build_tables(crew, constant, locate)
+            self.build_tables(crew, locate)
             crew.barrier()
             crew.sweep(self.together * self.shares * self.width, output, 1)
             crew.barrier()
-            self.finish_pass(crew, row, firsts + first_task)
+            self.finish_pass(crew, row, first_outputs + first_task)
 
     def destination(self, row: Row, item: Value, output: Value) -> Memory:
         """Where an item's sums are delivered."""
         return row.y + output.times(self.components)
 
     def finish_pass(self, machine: Machine, row: Row, first_output: Memory) -> None:
-        """For a kernel whose sums are not yet in the result."""
+        """Moves the pass's sums to the result, in a kernel that delivered them somewhere else."""
 
-    def build_tables(self, machine: Machine, constant: AddConstant, locate: Locate) -> None:
-        def whole(x: Memory, table: Memory) -> None:
+    def build_tables(self, machine: Machine, locate: Locate) -> None:
+        def build_table(x: Memory, table: Memory) -> None:
             components = [multiples(x.load(c)) for c in range(4)]
             for coset, coordinates in enumerate(coset_coordinates()):
                 scaled = [[component[coordinate] for component in components] for coordinate in coordinates]
-                self.store_coset(scaled, table + 4 * coset * self.strides[0])
+                self.store_coset(scaled, table + 4 * coset * self.entry_stride)
 
         name = f"icosian_table_{self.components}"
-        machine.sweep(self.slots, lambda slot, _: machine.code.outlined(name, whole, *locate(slot)), 1)
+        machine.sweep(self.slots, lambda slot, _: machine.code.outlined(name, build_table, *locate(slot)), 1)
 
     def store_coset(self, scaled: list[list[Value]], entries: Memory) -> None:
-        for unit, entry in enumerate(_coset_entries(scaled)):
-            pairs = [entry[0] + (entry[1] << 16), entry[2] + (entry[3] << 16)] if self.components > 1 else entry[:1]
+        """Stores a coset's four table entries, and their negatives `TABLE_SIZE` entries later."""
+        for unit, (w, x, y, z) in enumerate(_coset_entries(scaled)):
+            pairs = [w + (x << 16), y + (z << 16)] if self.components > 1 else [w]
             bias = entries.code.constant(ENTRY_BIAS)
-            for at, words in ((unit, [bias + x for x in pairs]), (unit + TABLE_SIZE, [bias - x for x in pairs])):
-                (entries + at * self.strides[0]).of(32).store(0, joined(words), aligned=True)
+            positive, negative = [bias + pair for pair in pairs], [bias - pair for pair in pairs]
+            for entry, words in ((unit, positive), (unit + TABLE_SIZE, negative)):
+                (entries + entry * self.entry_stride).of(32).store(0, joined(words), aligned=True)
 
-    def add_task(self, machine: Machine, *operands: Memory | Value) -> None:
-        def body(*own: Memory | Value) -> None:
-            self.add_terms(Machine(own[0].code), *own)  # type: ignore[arg-type]
+    def add_task(self, machine: Machine, operands: TaskOperands) -> None:
+        """Calls `add_terms` as a function that all maps of this kind share, to keep the code small."""
+
+        def body(*parameters: Any) -> None:
+            own = TaskOperands(*parameters)
+            self.add_terms(Machine(own.y.code), own)
 
         machine.code.outlined(f"icosian_{'static' if self.static else 'dynamic'}_{self.components}", body, *operands)
 
-    def add_terms(
-        self, machine: Machine, weights: Memory, tables: Memory, choices: Memory, y: Memory, stride: Value
-    ) -> None:
-        """One output's share of one task."""
-        tables, slots, pairs = tables.of(8), self.slots // self.shares, (self.components + 1) // 2
+    def add_terms(self, machine: Machine, operands: TaskOperands) -> None:
+        """Sums one output's share of one task."""
+        weights, tables = operands.weights, operands.tables.of(8)
+        slots, pairs = self.slots // self.shares, divided_up(self.components, 2)
         if self.static:
-            fours = [weights.load(stride.times(n), 4, aligned=True) for n in range(slots // 4)]
+            fours = [weights.load(operands.weight_stride.times(n), 4, aligned=True) for n in range(slots // 4)]
             blocks = [(four.lane(lane), tables) for four in fours for lane in range(4)]
         else:
-            blocks = [(weights.load(choices.load(k)), tables + k * self.strides[1]) for k in range(slots)]
+            blocks = [(weights.load(operands.choices.load(k)), tables + k * self.slot_stride) for k in range(slots)]
         totals = sum_blocks(machine.code, (_read_block(word, table, pairs) for word, table in blocks), slots, pairs)
-        self.deliver(machine, totals[: self.components], y)
+        self.deliver(machine, totals[: self.components], operands.y)
 
     def deliver(self, machine: Machine, totals: list[Value], y: Memory) -> None:
         for c, total in enumerate(totals):
@@ -197,7 +247,9 @@ class PackedKernel(MapKernel):
 
 
 def _read_block(word: Value, table: Memory, pairs: int) -> BlockTerms:
-    high, low, shift, negative = word.has_bit(17), word.has_bit(16), (word & 7) + 2, word >> 31
-    v1, v2 = ((table + at).of(32).load(0, pairs, aligned=True) for at in (word >> 16 & 0x7FF8, word & 0xFFF8))
+    high, low = word.has_bit(_UPPER_HALF + 1), word.has_bit(_UPPER_HALF)
+    shift, negative = (word & _EXPONENT_MASK) + 2, word >> _SIGN_BIT
+    offsets = (word >> _UPPER_HALF) & _FIRST_OFFSET_MASK, word & _SECOND_OFFSET_MASK
+    v1, v2 = ((table + offset).of(32).load(0, pairs, aligned=True) for offset in offsets)
     products = ((v1.lane(n) << 2) + v2.lane(n) for n in range(pairs))
     return BlockTerms(shifted_terms(products, shift, negative), high, low)

@@ -1,35 +1,44 @@
 """The register-table kernel: a vector of outputs at a time, with each input's table read by shuffles.
 
     for each group of outputs that share a route
-        for each run of 8 inputs:  build their tables
-            for each tile of outputs:  add 8 terms in 16 bits, then widen into the result
+        for each run of 8 inputs:  build their tables, for every row of the tile
+            for each vector of outputs:  add 8 terms in 16 bits, then widen into the result
+
+The rows of a tile share the loads and the decoding of the weights. A table is built from three planes, which hold
+every input times 1/2, phi/2 and 1/(2 phi).
 
 The instructions that read a table are in x86.py and neon.py.
 """
 
 from abc import abstractmethod
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
 
 from icosa.backends.codegen.code import Code, Memory, Value, Variable, joined
 from icosa.backends.codegen.machine import Machine
-from icosa.backends.kernels.maps import BIAS, AddConstant, MapKernel, Row, with_mantissas
-from icosa.ir.encodings import kernel
+from icosa.backends.kernels.maps import BIAS, AddConstant, MapKernel, Tile, divided_up, rounded_up
+from icosa.ir.encodings import kernel, mantissa
 from icosa.ir.encodings.kernel import RUN
 from icosa.ir.graph import Node
 from icosa.ir.types import Array
 
-_PLANE = 8  # 16-bit words: four components, then their negatives
+_PLANE = 8  # 16-bit words for each input in a plane: four components, then their negatives
 _SLAB = 1024  # the most outputs in a group, so that their sums stay in the first cache
-_AHEAD = 5120  # bytes that weights are prefetched by
+_AHEAD = 5120  # how many bytes ahead the weights are prefetched
 _LINE = 64
 
 
+def _threes(planes: list[Memory]) -> list[list[Memory]]:
+    """Each row's three planes."""
+    return [planes[start : start + 3] for start in range(0, len(planes), 3)]
+
+
 class TiledKernel(MapKernel):
-    lanes: ClassVar[int]  # outputs in a tile, one to a 16-bit lane
+    lanes: ClassVar[int]  # outputs in a vector, one to a 16-bit lane
     table_size: ClassVar[int]  # 16-bit words
-    record_size: ClassVar[int]  # bytes of weights for one tile and one input
+    record_size: ClassVar[int]  # bytes of weights for one vector and one input
 
     @abstractmethod
     def pack(self, codes: Array) -> Array:
@@ -37,7 +46,7 @@ class TiledKernel(MapKernel):
 
     @abstractmethod
     def plane_lookup(self, plane: Memory, order: list[int]) -> Value:
-        """Words of an 8-word plane. -1 gives zero."""
+        """Picks from one input's 8 words in a plane. A position of -1 gives zero."""
 
     @abstractmethod
     def store_table(self, planes: list[Memory], table: Memory) -> None:
@@ -50,30 +59,45 @@ class TiledKernel(MapKernel):
     def __init__(self, node: Node, parts: int = 1) -> None:
         super().__init__(node)
         self.regroup()
-        tiles = -(-self.width // self.lanes)
-        least = -(-self.width // _SLAB)
-        slabs = next((n for n in range(least, tiles + 1) if len(self.route) * n % parts == 0), tiles)
-        self.tiles = -(-tiles // slabs)
-        self.split_groups(slabs, self.tiles * self.lanes, RUN)  # a spare input is a block of zeros
-        groups, self.runs = len(self.route), self.route.shape[1] // RUN
-        self.parts = min(parts, groups)
-        # Widening separates even lanes from odd ones, so the first half of a tile's outputs takes the even lanes.
-        tiled = self.codes.reshape(groups, self.tiles, 2, self.lanes // 2, -1, RUN if self.static else 1)
-        self.weights = self.pack(tiled.transpose(0, 4, 1, 5, 3, 2).reshape(-1, self.lanes))
-        self.plane_size = -(-(self.blocks + 1) // 4) * 4 * _PLANE
-        self.scratch_size = (RUN * self.table_size + 3 * self.plane_size) // 2 + self.route.shape[1] + RUN
+        vectors, fewest_slabs = divided_up(self.width, self.lanes), divided_up(self.width, _SLAB)
+        even_splits = (n for n in range(fewest_slabs, vectors + 1) if (len(self.route) * n) % parts == 0)
+        slabs = next(even_splits, vectors)
+        self.vectors = divided_up(vectors, slabs)  # in one group
+        self.split_groups(slabs, self.vectors * self.lanes, RUN)  # a spare input is a block of zeros
+        self.runs = self.route.shape[1] // RUN
+        self.parts = min(parts, len(self.route))
+        if self.static and parts == 1:  # on a dynamic route, each row reads other weights
+            self.tile_rows = min(self.rows, self.rows_worth_sharing())
+        self.plane_size = rounded_up(self.blocks + 1, 4) * _PLANE
+        tables_and_planes = self.tile_rows * (RUN * self.table_size + 3 * self.plane_size)
+        self.scratch_size = tables_and_planes // 2 + self.route.shape[1] + RUN  # the rest is a dynamic route's offsets
 
     def regroup(self) -> None:
         self.merge_groups(self.lanes, self.lanes)
 
+    def rows_worth_sharing(self) -> int:
+        """The size of tile that is fastest on this instruction set."""
+        return 1
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.codes.size // self.lanes * self.record_size
+
+    @cached_property
+    def weights(self) -> Array:
+        """Records in the order in which they are read."""
+        # Widening separates even lanes from odd ones, so the first half of a vector's outputs takes the even lanes.
+        shape = len(self.route), self.vectors, 2, self.lanes // 2, -1, RUN if self.static else 1
+        return self.pack(self.codes.reshape(shape).transpose(0, 4, 1, 5, 3, 2).reshape(-1, self.lanes))
+
     @staticmethod
     def byte_order(code: Code, order: list[int]) -> Value:
-        """An order of words, as one of bytes."""
+        """Turns the indices of a shuffle of 16-bit words into those of a shuffle of bytes."""
         return code.vector([-1 if word < 0 else 2 * word + byte for word in order for byte in (0, 1)], 8)
 
     @staticmethod
     def component_order(component: int, count: int) -> Array:
-        """Where a component's own table finds its entries, among `count` of the first's followed by their negatives."""
+        """The shuffle that makes a component's table from `count` entries of component 0's and their negatives."""
         entry = np.arange(count)
         return np.asarray((entry ^ component) + count * (kernel.COMPONENT_SIGNS[component, entry & 3] < 0))
 
@@ -88,87 +112,111 @@ class TiledKernel(MapKernel):
         assert total
         return total
 
-    def emit(self, machine: Machine, constant: AddConstant, row: Row, part: Value | None = None) -> None:
-        code, tables = machine.code, row.scratch.of(16)
-        planes = [tables + (RUN * self.table_size + kind * self.plane_size) for kind in range(3)]
+    def _fill_planes(self, machine: Machine, x: Memory, planes: list[Memory]) -> None:
+        def scale(position: Value, lanes: int) -> None:
+            each_block_then_its_negative = (np.arange(lanes).reshape(-1, 1, 4) + np.array([[0], [lanes]])).ravel()
+            for plane, scaled in zip(planes, kernel.scalings(x.load(position, lanes).resized(16)), strict=True):
+                plane.store(position << 1, scaled.shuffled(each_block_then_its_negative, -scaled))
 
-        def prepare(position: Value, lanes: int) -> None:
-            order = (np.arange(lanes).reshape(-1, 1, 4) + np.array([[0], [lanes]])).ravel()
-            for plane, scaled in zip(planes, kernel.scalings(row.x.load(position, lanes).resized(16)), strict=True):
-                plane.store(position << 1, scaled.shuffled(order, -scaled))
+        machine.sweep(4 * self.blocks, scale, self.lanes)
+        if self.route.max() == self.blocks:  # some slot reads the spare input
+            for plane in planes:
+                plane.store(self.blocks * _PLANE, machine.code.constant(0, 16, _PLANE))
 
-        machine.sweep(4 * self.blocks, prepare, self.lanes)
-        for plane in planes if self.route.max() == self.blocks else ():
-            plane.store(self.blocks * _PLANE, code.constant(0, 16, _PLANE))
-        offsets = (planes[2] + self.plane_size).of(32)
+    def _fill_offsets(self, machine: Machine, route: Memory, offsets: Memory) -> None:
+        """Stores the byte offset of the weights of each choice of a dynamic route. Prefetching reads a run beyond."""
+        stride = self.vectors * self.record_size
+        machine.sweep(self.fan_in, lambda k, lanes: offsets.store(k, route.load(k, lanes).times(stride)))
+        for spare in range(self.fan_in, (self.runs + 1) * RUN):
+            offsets.store(spare, machine.code.constant(0))
+
+    def emit(self, machine: Machine, constant: AddConstant, tile: Tile) -> None:
+        code, count, tables = machine.code, len(tile.rows), tile.scratch.of(16)
+        planes = [tables + (count * RUN * self.table_size + n * self.plane_size) for n in range(3 * count)]
+        for row, own_planes in zip(tile.rows, _threes(planes), strict=True):
+            self._fill_planes(machine, row.x, own_planes)
+        offsets = (planes[-1] + self.plane_size).of(32)
         if not self.static:
-            stride = self.tiles * self.record_size
-            machine.sweep(self.fan_in, lambda k, lanes: offsets.store(k, row.route.load(k, lanes).times(stride)))
-            for spare in range(self.fan_in, (self.runs + 1) * RUN):
-                offsets.store(spare, code.constant(0))
-        first, stop = code.index(0), code.index(len(self.route))
-        if part:
+            self._fill_offsets(machine, tile.rows[0].route, offsets)
+        first, stop = code.index(0), code.index(len(self.route))  # of the groups to compute
+        if tile.part:
             bounds = constant(np.arange(self.parts + 1, dtype=np.int32) * len(self.route) // self.parts)
-            first, stop = (code.index(bounds.load(part + side)) for side in (0, 1))
-        group_bytes, group_size = self.weights.size // len(self.route), self.width * self.components
+            first, stop = (code.index(bounds.load(tile.part + side)) for side in (0, 1))
+        group_bytes, group_size = self.weight_bytes // len(self.route), self.width * self.components
         weights = constant(self.weights) + first.times(group_bytes)
         routes = constant((self.route * _PLANE).astype(np.int32)) + first.times(self.runs * RUN)
-        pointers = weights, routes, offsets, tables, row.y + first.times(group_size), *planes
+        results = [row.y + first.times(group_size) for row in tile.rows]
         counts = stop - first, *map(code.index, (self.runs, group_size, group_bytes))
         # Maps share their inner loops, which keeps those in the instruction cache.
-        code.outlined(
-            f"{type(self).__name__}_{'static' if self.static else 'dynamic'}_{self.components}",
-            self._loops,
-            *pointers,
-            *counts,
-        )
+        name = f"{type(self).__name__}_{'static' if self.static else 'dynamic'}_{self.components}"
+        name += f"_{count}_rows" if count > 1 else ""
+        code.outlined(name, partial(self._loops, count), weights, routes, offsets, tables, *results, *planes, *counts)
 
-    def _loops(self, weights: Memory, routes: Memory, offsets: Memory, tables: Memory, y: Memory, *rest: Any) -> None:
-        *planes, groups, runs, group_size, group_bytes = rest
-        code, half, tile_size = y.code, self.lanes // 2, self.lanes * self.components
+    def _loops(self, count: int, weights: Memory, routes: Memory, offsets: Memory, tables: Memory, *rest: Any) -> None:
+        """The body of the shared function, for `count` rows. `rest` has each row's result, and then its planes."""
+        *addresses, groups, runs, group_size, group_bytes = rest
+        results, planes = addresses[:count], _threes(addresses[count:])
+        row_tables = [tables + row * RUN * self.table_size for row in range(count)]
+        code, half, vector_size = tables.code, self.lanes // 2, self.lanes * self.components
         route_at, group_at, weights_at, y_at = (Variable(code.index(0)) for _ in range(4))
         with code.loop(groups):
-            sums, group_start = y + y_at.advance(group_size), group_at.advance(group_bytes)
+            first_output = y_at.advance(group_size)
+            row_sums, group_start = [y + first_output for y in results], group_at.advance(group_bytes)
             with code.loop(group_size, self.lanes) as position:
-                sums.store(position, (-runs.times(7 * BIAS)).resized(32).spread(half))
-                sums.store(position + half, code.constant(0, 32, half))
+                for sums in row_sums:  # they start by cancelling the bias that each run will add
+                    sums.store(position, (-runs.times(mantissa.LARGEST * BIAS)).resized(32).spread(half))
+                    sums.store(position + half, code.constant(0, 32, half))
             with code.loop(runs) as run:
                 route = routes + route_at.advance(RUN)
                 with code.loop(RUN) as k:
-                    self.store_table([plane + route.load(k) for plane in planes], tables + k.times(self.table_size))
+                    for own_planes, own_tables in zip(planes, row_tables, strict=True):
+                        inputs = [plane + route.load(k) for plane in own_planes]
+                        self.store_table(inputs, own_tables + k.times(self.table_size))
                 if not self.static:
                     weights_at.value = group_start
-                with code.loop(group_size, tile_size) as position:
+                with code.loop(group_size, vector_size) as position:
                     start = weights + weights_at.advance(self.record_size * (RUN if self.static else 1))
-                    self._add_run(start, offsets + (run << 3), tables, sums + position)
-            with code.loop(group_size, tile_size) as position:
-                self._finish(sums + position)
+                    self._add_run(start, offsets + (run << 3), row_tables, [sums + position for sums in row_sums])
+            with code.loop(group_size, vector_size) as position:
+                for sums in row_sums:
+                    self._finish(sums + position)
 
-    def _add_run(self, records: Memory, offsets: Memory, tables: Memory, sums: Memory) -> None:
-        """Sums a run in 16 bits. Read as 32-bit lanes that is `65536 odd + even`, once a bias has made the even lanes
-        unsigned. That and the total of the odd lanes alone are kept, modulo 2^32.
-        """
-        code, half = sums.code, self.lanes // 2
-        biased = code.constant(BIAS, 32, half).viewed(16)
-        narrow = [[Variable(biased) for _ in range(3)] for _ in range(self.components)]
+    def _add_run(self, records: Memory, offsets: Memory, row_tables: list[Memory], row_sums: list[Memory]) -> None:
+        """Sums a run of inputs in 16 bits, and adds that to the 32-bit sums of one vector of outputs in each row."""
+        code = records.code
+        biased = code.constant(BIAS, 32, self.lanes // 2).viewed(16)
+        # For each row and component: the sum of every term, and of those with each bit of the mantissa.
+        narrow = [[[Variable(biased) for _ in range(3)] for _ in range(self.components)] for _ in row_sums]
         cursor = Variable(code.index(0))
         with code.loop(RUN) as k:  # unrolled, LLVM would hoist every table read and spill them
             record = records + (cursor.advance(self.record_size) if self.static else offsets.load(k))
             ahead = record + _AHEAD if self.static else records + offsets.load(k + RUN)
             for line in range(0, self.record_size, _LINE):
                 ahead.prefetch(line)
-            terms, high, low = self.terms(record, tables + k.times(self.table_size))
-            for (a, b, c), term in zip(narrow, terms, strict=True):
-                a.value, b.value, c.value = (
-                    a.value + term,
-                    self.add_if(high, b.value, term),
-                    self.add_if(low, c.value, term),
-                )
+            for tables, own in zip(row_tables, narrow, strict=True):  # LLVM merges their decoding of the record
+                terms, high, low = self.terms(record, tables + k.times(self.table_size))
+                for (every, if_high, if_low), term in zip(own, terms, strict=True):
+                    every.value, if_high.value, if_low.value = (
+                        every.value + term,
+                        self.add_if(high, if_high.value, term),
+                        self.add_if(low, if_low.value, term),
+                    )
+        for sums, own in zip(row_sums, narrow, strict=True):
+            self._widen(own, sums)
+
+    def _widen(self, narrow: list[list[Variable]], sums: Memory) -> None:
+        """Adds a run's 16-bit sums to the 32-bit ones.
+
+        Two 16-bit lanes, read as one of 32 bits, are `65536 odd + even`, since the bias keeps the even one unsigned.
+        That and the odd lane alone are summed modulo 2^32, and `_finish` recovers the even lane from the two.
+        """
+        half = self.lanes // 2
         for component, three in enumerate(narrow):
             both = [part.value.viewed(32) for part in three]
-            for at, parts in ((0, both), (half, [part >> 16 for part in both])):
+            odd = [part >> 16 for part in both]
+            for at, parts in ((0, both), (half, odd)):
                 place = component * self.lanes + at
-                sums.store(place, sums.load(place, half) + with_mantissas(*parts))
+                sums.store(place, sums.load(place, half) + mantissa.combined(*parts))
 
     def add_if(self, condition: Value, total: Value, term: Value) -> Value:
         return condition.choose(total + term, total)

@@ -11,6 +11,8 @@ from icosa.ir.encodings import kernel
 from icosa.ir.graph import Node
 from icosa.ir.types import Array
 
+_SHIFT, _MANTISSA, _NEGATIVE, _FIRST_SIGNS, _SECOND_SIGNS = 1, 5, 7, 8, 12  # where the fields of an AVX2 word start
+
 
 def _instruction(name: str, first: Value, *rest: Value | Memory) -> Value:
     return first.code.call(f"llvm.x86.{name}", first.raw.type, first, *rest)
@@ -87,12 +89,12 @@ class Avx512Kernel(_X86Kernel):
         return [negative.choose(-term, term) for term in terms], high, low
 
     def first_signed(self, record: Memory, value: Value) -> Value:
-        """A component's table holds its signs already."""
+        """Gives g1's entry its sign. Here each component's table holds its signs already."""
         return value
 
 
 class NarrowAvx512Kernel(Avx512Kernel):
-    """For groups that would leave most of a tile empty. Each component of each output has a lane to itself.
+    """For groups that would leave most of a vector empty. Each component of each output has a lane to itself.
 
     All read the first component's table, which takes half as long to build. A fifth mask holds g1's sign in it.
     """
@@ -101,13 +103,13 @@ class NarrowAvx512Kernel(Avx512Kernel):
 
     def regroup(self) -> None:
         """A code carries its lane's component above its own bits."""
-        self.codes = (self.codes[:, None] | np.arange(4, dtype=np.uint32)[:, None] << BITS).reshape(
-            4 * self.outputs, -1
-        )
+        tags = np.arange(4, dtype=np.uint32)[:, None] << BITS
+        self.codes = (self.codes[:, None] | tags).reshape(4 * self.outputs, -1)
         self.outputs, self.components = 4 * self.outputs, 1
 
     def pack(self, codes: Array) -> Array:
-        c, (first, second, negative, opposed, m, shift) = codes >> BITS, kernel.decode(codes & (1 << BITS) - 1)
+        c = codes >> BITS
+        first, second, negative, opposed, m, shift = kernel.decode(codes & ((1 << BITS) - 1))
         negated = [kernel.COMPONENT_SIGNS[c, axis & 3] < 0 for axis in (first, second)]
         return _records(first ^ c, second ^ c, shift, negative, opposed ^ negated[1], m & 2, m & 1, negated[0])
 
@@ -116,8 +118,8 @@ class NarrowAvx512Kernel(Avx512Kernel):
 
 
 def avx512_kernel(node: Node, parts: int) -> MapKernel:
-    outputs = node.inputs[1].shape[0]
-    width = outputs // node.inputs[2].shape[0] if node.attributes["route"] == "static" else outputs
+    outputs = node.weights.shape[0]
+    width = outputs // node.route.shape[0] if node.attributes["route"] == "static" else outputs
     narrow = node.attributes["components"] == 4 and min(outputs, 8) <= width <= 24  # narrower groups are merged
     return (NarrowAvx512Kernel if narrow else Avx512Kernel)(node, parts)
 
@@ -133,10 +135,10 @@ class Avx2Kernel(_X86Kernel):
     def pack(self, codes: Array) -> Array:
         first, second, negative, opposed, m, shift = kernel.decode(codes)
         axes = np.stack([first.reshape(-1, 2, 8), second.reshape(-1, 2, 8)], 2).reshape(-1, 32)
-        signs = _negated_components(first), _negated_components(second) ^ 15 * opposed
+        signs = _negated_components(first), _negated_components(second) ^ (15 * opposed)
         # The lowest bit is always set: vpsignw would take a zero word to mean zero.
-        words = bit_fields((m * 0 + 1, 1), (shift, 4), (m, 2), (negative, 1), (signs[0], 4), (signs[1], 4))
-        return np.hstack([axes >> 2 | (axes & 3) << 5, words.astype("<u2").view(np.uint8)])
+        words = bit_fields((np.ones_like(m), 1), (shift, 4), (m, 2), (negative, 1), (signs[0], 4), (signs[1], 4))
+        return np.hstack([(axes >> 2) | ((axes & 3) << 5), words.astype("<u2").view(np.uint8)])
 
     def store_table(self, planes: list[Memory], table: Memory) -> None:
         for unit in range(4):
@@ -145,27 +147,31 @@ class Avx2Kernel(_X86Kernel):
 
     def terms(self, record: Memory, table: Memory) -> tuple[list[Value], Value, Value]:
         index, word = record.load(0, 32), record.of(16).load(16, 16)
-        swaps = [(index.viewed(16) << 2 - bit).viewed(8) < 0 for bit in (0, 1)]
+        swaps = [(index.viewed(16) << (2 - bit)).viewed(8) < 0 for bit in (0, 1)]
         halves = []
         for byte in (0, 1):
             read = [_shuffle_bytes(joined([table.of(8).load(32 * u + 16 * byte, 16)] * 2), index) for u in range(4)]
             for bit, swap in enumerate(swaps):
-                read = [swap.choose(read[u ^ 1 << bit], read[u]) for u in range(4)]
+                read = [swap.choose(read[u ^ (1 << bit)], read[u]) for u in range(4)]
             halves.append(read)
 
         def signed(value: Value, bit: int) -> Value:
-            return _instruction("avx2.psign.w", value, word << 15 - bit)
+            """Negates the lanes whose word has this bit set."""
+            return _instruction("avx2.psign.w", value, word << (15 - bit))
 
+        # AVX2 has no shift by a different count in each 16-bit lane, so even and odd lanes are shifted as 32-bit ones.
         pairs = word.viewed(32)
-        even_shift, odd_shift = (pairs >> 1 & 15) + 16, pairs >> 17 & 15
+        even_shift, odd_shift = ((pairs >> _SHIFT) & 15) + 16, (pairs >> (16 + _SHIFT)) & 15
         unpack = np.array([[byte, 32 + byte] for byte in (*range(8), *range(16, 24))]).ravel()
         terms = []
         for c in range(self.components):
             v1, v2 = (halves[0][c].shuffled(unpack + start, halves[1][c]).viewed(16) for start in (0, 8))
-            both = ((signed(v1, 8 + c) if c else v1) << 2) + signed(v2, 12 + c)
-            even, odd = both.viewed(32) << 16 >> even_shift, both.viewed(32) >> odd_shift
-            terms.append(signed(even.viewed(16).shuffled([i + 16 * (i & 1) for i in range(16)], odd.viewed(16)), 7))
-        return terms, word << 9 >> 15, word << 10 >> 15
+            both = ((signed(v1, _FIRST_SIGNS + c) if c else v1) << 2) + signed(v2, _SECOND_SIGNS + c)
+            even, odd = (both.viewed(32) << 16) >> even_shift, both.viewed(32) >> odd_shift
+            shifted = even.viewed(16).shuffled([i + 16 * (i & 1) for i in range(16)], odd.viewed(16))
+            terms.append(signed(shifted, _NEGATIVE))
+        high, low = ((word << (15 - bit)) >> 15 for bit in (_MANTISSA + 1, _MANTISSA))
+        return terms, high, low
 
     def add_if(self, condition: Value, total: Value, term: Value) -> Value:
         return total + (term & condition)

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 
 class Launch(NamedTuple):
-    """Of one CUDA kernel. The streams lie along y, or along x if it asks for no `blocks` there."""
+    """How to launch one CUDA kernel. Streams lie along the grid's y axis, or along x if `blocks` is 0."""
 
     name: str
-    blocks: int
-    rows: int  # blocks along z
+    blocks: int  # along x
+    rows: int  # blocks along z, one for each tile of a map's rows
     threads: int
     shared_bytes: int
 

@@ -14,15 +14,15 @@ from icosa.backends.codegen.host import CALL, HELP
 from icosa.backends.kernels.maps import blocks_read
 from icosa.backends.runtime.binary import Binary
 from icosa.backends.runtime.engine import Call, Engine, aligned_zeros
-from icosa.backends.targets import Target, target_machine
+from icosa.backends.targets import Target
 from icosa.ir.graph import Program
 from icosa.ir.ops import MAPS
 
-_WORTH_A_THREAD = 1 << 21  # blocks and elements: about 150 us, several times what waking one costs
+_WORTH_A_THREAD = 1 << 21  # blocks and elements that take about 150 us, several times the cost of waking a thread
 
 
 def usable_threads(wanted: int) -> int:
-    """No more than the process has cores, since helpers spin while they wait."""
+    """Limits a thread count to the process's cores, since helpers spin while they wait."""
     return min(wanted, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 
 
@@ -31,7 +31,7 @@ def _loaded(code: bytes, target: Target) -> binding.ExecutionEngine:
 
     JITLink is missing on Windows. llvmlite's memory manager keeps code and constants within a 32-bit offset.
     """
-    jit = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine(target), use_lmm=True)
+    jit = binding.create_mcjit_compiler(binding.parse_assembly(""), target.llvm_machine(), use_lmm=True)
     jit.add_object_file(binding.ObjectFileRef.from_data(code))
     jit.finalize_object()
     return jit

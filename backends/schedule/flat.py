@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
-from icosa.backends.kernels.exact_set import CayleyKernel
 from icosa.backends.kernels.maps import MapKernel
 from icosa.backends.schedule.order import order_matters
 from icosa.backends.schedule.vectors import (
@@ -112,7 +111,7 @@ class Flattened:
 
     def _map(self, node: Node) -> View:
         x, _, route = node.inputs
-        kernel = CayleyKernel(node) if node.op == "cayley_map" else self.kernel(node)
+        kernel = self.kernel(node)
         operands = [self.aligned(x)] if kernel.static else [self.aligned(x), self.aligned(route)]
         result = self.add(Map(kernel.rows * kernel.row_size, operands, kernel=kernel))
         if row := Strided.of_indices(kernel.places):

@@ -5,10 +5,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 
-from icosa.backends.audit.opcodes import audit_ptx, audit_sass
 from icosa.ir.errors import IcosaError
 
 
@@ -39,15 +38,11 @@ def release() -> int:
     return int(found[1]) if found else 0
 
 
-def assemble(ptx: bytes, architecture: str) -> bytes:
-    """If ptxas's optimiser puts a multiply into code that had none, the code is assembled again without it."""
-    arguments = "--gpu-name", architecture, "--output-file", "out"
-    cubin = _run("ptxas", ptx, *arguments)
-    if audit_sass(disassemble(cubin)).violations and not audit_ptx(ptx.decode()).violations:
-        return _run("ptxas", ptx, "--opt-level", "0", *arguments)
-    return cubin
+def assemble(ptx: bytes, architecture: str, optimise: bool = True) -> bytes:
+    """The cubin for a GPU such as `sm_90`."""
+    level = () if optimise else ("--opt-level", "0")
+    return _run("ptxas", ptx, *level, "--gpu-name", architecture, "--output-file", "out")
 
 
-@lru_cache(maxsize=1)  # the audit asks for the cubin that `assemble` has just read
 def disassemble(cubin: bytes) -> str:
     return _run("nvdisasm", cubin, "--print-code").decode()

@@ -4,9 +4,6 @@ import re
 
 from icosa.backends import targets
 from icosa.backends.audit.object_formats import ELF
-from icosa.backends.audit.objects import CUBIN, ObjectFile
-from icosa.backends.audit.opcodes import audit_object, audit_sass
-from icosa.backends.targets import nvidia
 from icosa.ir.artifact import files
 from icosa.ir.artifact.container import Artifact, is_artifact
 from icosa.ir.errors import IcosaError
@@ -31,9 +28,8 @@ def _exported(content: bytes, target: str | None) -> AuditReport | None:
         from icosa.backends.exporters.onnx_audit import audit_onnx
 
         return AuditReport("exported", [audit_onnx(content)])
-    file = ObjectFile.of_elf(content)
-    found = audit_sass(nvidia.disassemble(content)) if file.architecture == CUBIN else audit_object(file)
-    return AuditReport(file.architecture, [found])
+    architecture = targets.elf_architecture(content)
+    return AuditReport(architecture.name, [architecture.audit_elf(content)])
 
 
 def audit(path: files.PathLike, target: str | None = None) -> AuditReport:

@@ -9,16 +9,20 @@ from typing import Any
 
 import numpy as np
 
+from icosa.backends.targets import gpu_target
+from icosa.backends.targets.traffic import bytes_read
+from icosa.ir.artifact.container import Artifact
 from icosa.ir.artifact.files import PathLike
 from icosa.ir.errors import IcosaError
 from icosa.ir.ports import Port
 from icosa.ir.types import Array
 from icosa.reports.verdicts import Report, counted
+from icosa.serving.machine_code import cpu_target
 from icosa.serving.session import SaturationWarning, Session, load
 
 MAX_STREAMS = 1 << 16
 _PERCENTILES = (50, 90, 99)
-_SHORTEST_RUN = 0.02  # seconds of one generation, beside which starting it is nothing
+_SHORTEST_RUN = 0.02  # seconds: a generation is lengthened to this, so that its start-up does not count
 _MOST_SAMPLES = 1 << 20
 
 
@@ -35,11 +39,12 @@ class BenchReport(Report):
         latencies = ", ".join(f"{name} {value:,.1f} us" for name, value in x["latency_us"].items())
         yield f"speed            {x['per_second']:,.0f} {unit}s/s ({setting})"
         yield f"latency          {latencies} (one {unit} a call from Python, {counted(x['calls'], 'call')})"
-        yield f"weights read     {x['bytes_read']:,} bytes a {unit}"
+        if x["target"]:
+            yield f"weights read     {x['bytes_read']:,} bytes a {unit} on {x['target']}"
 
 
 def _times(call: Callable[[], object], seconds: float) -> Array:
-    """Of at least three calls, after one to warm up."""
+    """The seconds that each of at least three calls takes, after one to warm up."""
     call()
     marks = [time.perf_counter()]
     while len(marks) < 4 or (marks[-1] - marks[0] < seconds and len(marks) < _MOST_SAMPLES):
@@ -65,6 +70,15 @@ def _tokens_per_second(session: Session, streams: int, seconds: float) -> float:
     while np.median(_times(generate, 0)) < _SHORTEST_RUN:
         tokens *= 4
     return float(streams * tokens / np.median(_times(generate, seconds)))
+
+
+def _weights_read(artifact: PathLike, backend: str, target: str | None) -> dict[str, Any]:
+    """The target that ran, and the bytes of weights that it reads in a step. The reference has no target."""
+    if backend == "reference":
+        return {"target": None, "bytes_read": None}
+    chosen = cpu_target(target) if backend == "cpu" else gpu_target("sm_80")  # every GPU runs the same kernels
+    count = bytes_read(Artifact.load(artifact).program, chosen)
+    return {"target": chosen.architecture.report_name(chosen), "bytes_read": count}
 
 
 def bench(
@@ -103,6 +117,6 @@ def bench(
             "per_second": speed,
             "calls": len(latencies),
             "latency_us": {f"p{n}": float(np.percentile(latencies, n)) for n in _PERCENTILES},
-            "bytes_read": session.manifest["weights"]["bytes_read"],
+            **_weights_read(artifact, backend, target),
         }
     )

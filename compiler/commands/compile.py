@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from icosa.backends.targets.traffic import bytes_read_by_target
 from icosa.commands import outputs
 from icosa.commands.lint import MODEL_RULES, listed
 from icosa.frontend.source import open_source
-from icosa.geometry.icosian import alphabet
 from icosa.geometry.icosian.snap import Snap, SnappedMap
-from icosa.ir import usage
+from icosa.ir import encodings, usage
 from icosa.ir.artifact import files
 from icosa.ir.artifact.container import TOKENIZER, Artifact
 from icosa.ir.errors import IcosaError
@@ -117,7 +117,7 @@ def _describe_program(program: Program, snaps: Mapping[Node, SnappedMap], option
         "inputs": ports(interface.inputs),
         "outputs": ports(interface.outputs),
         "states": ports(interface.states),
-        "maps": sizes | {"bits_per_block": alphabet.BITS, **options, "snapped": snapped},
+        "maps": sizes | {"bits_per_block": encodings.DEFAULT.bits, **options, "snapped": snapped},
     }
 
 
@@ -218,7 +218,8 @@ def compile(
         "findings": [finding.to_json() for finding in judged],
         "sheet": registered.record() if registered else None,
         **_describe_program(lowered.program, snaps, {"snap": asdict(method), "activations": activations}),
-        "weights": usage.weight_counts(pipeline.recognised) | {"bytes_read": usage.byte_counts(lowered.program)[0]},
+        "weights": usage.weight_counts(pipeline.recognised)
+        | {"bytes_by_target": bytes_read_by_target(lowered.program)},
         "calibration": calibrated,
         "bar": bar,
         **measured,

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from icosa.backends import targets
-from icosa.backends.audit.objects import ObjectFile
 from icosa.backends.runtime.engine import Records
 from icosa.commands import outputs
 from icosa.ir.artifact import files
@@ -63,7 +62,7 @@ def _object(artifact: Artifact, output: Path, target: targets.Target, name: str)
     name = identifier(name)
     content, work_words = to_object(artifact.program, target, name, f"icosa {json.dumps(artifact.manifest)}")
     header = to_header(artifact.program, artifact.manifest, target.name, name, work_words)
-    file, state_words = ObjectFile(content, target.architecture), Records.of(artifact.program).states.size
+    file, state_words = target.object_file(content), Records.of(artifact.program).states.size
     needs = {
         "name": name,
         "flash": {"code": file.code_bytes, "weights and tables": file.contents.loaded_bytes - file.code_bytes},

@@ -10,6 +10,7 @@ from icosa.frontend.source import open_source
 from icosa.geometry.icosian.snap import SnappedMap
 from icosa.ir.artifact import files
 from icosa.ir.artifact.container import TOKENIZER, Artifact
+from icosa.ir.encodings import ENCODINGS
 from icosa.ir.errors import IcosaError, first_line
 from icosa.ir.graph import Node, Program
 from icosa.ir.types import Array
@@ -30,16 +31,14 @@ PROMPT_TOKENS, FREE_TOKENS = 16, 256
 
 def _stored_snaps(artifact: Artifact, weights: list[Node]) -> dict[Node, SnappedMap]:
     """The artifact's weights, for each map of the float program that it came from."""
-    codes = {sheets.array_hash(node.array): node.array for node in artifact.program.nodes if node.dtype == "icosian"}
+    codes = {sheets.array_hash(node.array): node for node in artifact.program.nodes if node.dtype in ENCODINGS}
     try:
         scales = {entry["weights"]: entry for entry in artifact.manifest["maps"]["snapped"]}
         entries = {node: scales[sheets.array_hash(node.array)] for node in weights}
     except KeyError:
         raise IcosaError("the model has the artifact's weights, but not in the same maps") from None
-    return {
-        node: SnappedMap(codes[x["codes"]], *artifact.extras[x["weights"]].astype(np.int32))
-        for node, x in entries.items()
-    }
+    stored = {node: (codes[x["codes"]], artifact.extras[x["weights"]].astype(np.int32)) for node, x in entries.items()}
+    return {node: ENCODINGS[x.dtype].snapped_type(x.array, *scale) for node, (x, scale) in stored.items()}
 
 
 def _in_onnx_runtime(pipeline: Pipeline, program: Program, weights: Callable[[Node], Array]) -> Callable[[Rows], Any]:

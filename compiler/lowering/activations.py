@@ -16,7 +16,7 @@ from icosa.ir.graph import Node, constant, make
 from icosa.ir.types import Array
 from icosa.lowering.scaled import WIDTH, Scaled, offset, rounded_shift
 
-_BITS = 14  # of the inverse norms
+_BITS = 14  # the precision of the inverse norms
 
 
 @cache

@@ -108,6 +108,15 @@ def _rows(label: str, *lines: str) -> Iterator[str]:
     return (f"{'' if number else label:<17}{line}" for number, line in enumerate(lines))
 
 
+def _bytes_a_step(weights: Mapping[str, Any]) -> str:
+    if "bytes_by_target" not in weights:  # a manifest of format 1
+        return f"{weights['bytes_read']:,} as the file stores them; `icosa bench` counts what a target reads"
+    names: dict[int, list[str]] = {}
+    for name, count in weights["bytes_by_target"].items():
+        names.setdefault(count, []).append(name)
+    return "; ".join(f"{count:,} on {', '.join(targets)}" for count, targets in names.items())
+
+
 def _summary_lines(manifest: Mapping[str, Any]) -> Iterator[str]:
     findings, maps, weights = manifest["findings"], manifest["maps"], manifest["weights"]
     broken = {x["decision"] for x in findings if x["waiver"] or x["severity"] == "error"}
@@ -116,7 +125,8 @@ def _summary_lines(manifest: Mapping[str, Any]) -> Iterator[str]:
     yield from _rows("rules passed", f"{passed} (policy {manifest['policy']})")
     blocks = f"{counted(maps['blocks'], 'block')} at {maps['bits_per_block']} bits"
     yield from _rows("size", f"{manifest['bytes']:,} bytes: {counted(maps['count'], 'map')}, {blocks}")
-    yield from _rows("weights read", f"{_weights(weights)}, {weights['bytes_read']:,} bytes a step")
+    yield from _rows("weights read", _weights(weights))
+    yield from _rows("bytes a step", _bytes_a_step(weights))
     gap, fresh = manifest["export_gap"], manifest["fresh_gap"]
     if gap or not fresh:
         yield from _rows("export gap", *(_gap_lines(gap) if gap else _unmeasured_lines(manifest.get("made_up_check"))))

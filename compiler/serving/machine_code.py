@@ -4,12 +4,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from icosa.backends import targets
-from icosa.backends.audit.objects import ObjectFile
-from icosa.backends.audit.opcodes import Audit, audit_object, audit_ptx, audit_sass
 from icosa.backends.runtime import cache
 from icosa.backends.runtime.binary import Binary
 from icosa.backends.runtime.engine import Engine
-from icosa.backends.targets import PTX, Target, nvidia
+from icosa.backends.targets import Target, nvidia
 from icosa.ir.artifact.container import Artifact
 from icosa.ir.errors import IcosaError
 from icosa.reports.verdicts import AuditReport, RuleError
@@ -22,18 +20,13 @@ MAX_THREADS = 1024
 
 
 def allowed_target(artifact: Artifact, target: Target) -> Target:
-    """With its multiplier, if the artifact's policy has that rule off."""
+    """The target, with its multiplier in use if the artifact's policy allows one."""
     return target.multiplying() if artifact.manifest.get("multiplier") else target
 
 
 def audit_code(code: bytes, target: Target) -> tuple[bytes, AuditReport]:
-    """Also gives the code in the form that is loaded, which for PTX is a cubin."""
-    audits: list[Audit]
-    if target.architecture == PTX:
-        cubin = nvidia.assemble(code, target.name)
-        code, audits = cubin, [audit_ptx(code.decode()), audit_sass(nvidia.disassemble(cubin))]
-    else:
-        audits = [audit_object(ObjectFile(code, target.architecture))]
+    """Gives the code in the form that is loaded, which for PTX is a cubin, and the report of its audit."""
+    code, audits = target.architecture.audit(code, target)
     return code, AuditReport(target.name, [x.with_multiplier() if target.isa.multiplies else x for x in audits])
 
 
@@ -47,7 +40,7 @@ def audited_binary(artifact: Artifact, target: Target, threads: int = 1) -> Bina
             raise RuleError(report)
         return replace(binary, code=code)
 
-    system = targets.triple(target)  # one cache folder may be shared between systems, as with WSL or a container
+    system = target.triple()  # one cache folder may be shared between systems, as with WSL or a container
     return cache.cached(f"{artifact.program_hash} {target.name} {system} {target.isa} {threads}", make)
 
 
@@ -61,11 +54,20 @@ def _device() -> Device:
 
 
 def check_backend(backend: str) -> None:
-    """For a caller that has long work to do before it starts an engine."""
+    """Fails early if a backend cannot start, for a caller that has long work to do first."""
     if backend not in BACKENDS:
         raise IcosaError(f"there is no backend {backend!r}: choose from {', '.join(BACKENDS)}")
     if backend == "cuda":
         _device()
+
+
+def cpu_target(name: str | None) -> Target:
+    """The named target, which this CPU must be able to run, or else the fastest one that it can."""
+    runnable = targets.host_targets()
+    chosen = targets.find_target(name) if name else runnable[0]
+    if chosen not in runnable:
+        raise IcosaError(f"this CPU cannot run {name}: choose from {', '.join(t.name for t in runnable)}")
+    return chosen
 
 
 def start_engine(artifact: Artifact, backend: str, threads: int = 1, target: str | None = None) -> Engine:
@@ -76,11 +78,7 @@ def start_engine(artifact: Artifact, backend: str, threads: int = 1, target: str
     if backend == "cpu":
         from icosa.backends.runtime.cpu import Cpu, usable_threads
 
-        runnable = targets.host_targets()
-        chosen = targets.find_target(target) if target else runnable[0]
-        if chosen not in runnable:
-            raise IcosaError(f"this CPU cannot run {target}: choose from {', '.join(t.name for t in runnable)}")
-        threads = usable_threads(threads)
+        chosen, threads = cpu_target(target), usable_threads(threads)
         return Cpu(artifact.program, chosen, audited_binary(artifact, chosen, threads), threads)
     if backend == "cuda":
         from icosa.runtime_cuda.engine import Cuda

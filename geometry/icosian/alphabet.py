@@ -7,10 +7,21 @@ from numpy.typing import NDArray
 
 from icosa.geometry.icosian import icosians
 
-ZERO = icosians.ORDER  # the spare index
-EXPONENT_BITS = 3
+ZERO = icosians.ORDER  # the index that stands for zero, one past the last icosian
+INDEX_BITS, MANTISSA_BITS, EXPONENT_BITS = 7, 2, 3
 MAX_SHIFT = (1 << EXPONENT_BITS) - 1
-BITS = 7 + 7 + 2 + EXPONENT_BITS
+
+# A block's code holds g1, g2, m and e, from its lowest bit. These are the bits at which the last three start.
+_G2_AT = INDEX_BITS
+_MANTISSA_AT = _G2_AT + INDEX_BITS
+EXPONENT_AT = _MANTISSA_AT + MANTISSA_BITS
+BITS = EXPONENT_AT + EXPONENT_BITS
+
+
+def fields(code: Any) -> tuple[Any, Any, Any, Any]:
+    """Unpacks g1, g2, m and e. `code` may be a NumPy array or a value in emitted code."""
+    index_mask, mantissa_mask = (1 << INDEX_BITS) - 1, (1 << MANTISSA_BITS) - 1
+    return code & index_mask, (code >> _G2_AT) & index_mask, (code >> _MANTISSA_AT) & mantissa_mask, code >> EXPONENT_AT
 
 
 class Blocks(NamedTuple):
@@ -23,11 +34,11 @@ class Blocks(NamedTuple):
 
     @staticmethod
     def of(codes: NDArray[Any]) -> Blocks:
-        return Blocks(codes & 127, codes >> 7 & 127, codes >> 14 & 3, codes >> 16)
+        return Blocks(*fields(codes))
 
     def codes(self) -> NDArray[np.uint32]:
         g1, g2, m, e = (field.astype(np.uint32) for field in self)
-        return np.asarray(g1 | g2 << 7 | m << 14 | e << 16)
+        return np.asarray(g1 | (g2 << _G2_AT) | (m << _MANTISSA_AT) | (e << EXPONENT_AT))
 
     def values(self) -> NDArray[np.float64]:
         """The quaternions, `[..., 4]`."""
@@ -35,7 +46,7 @@ class Blocks(NamedTuple):
         return np.asarray(scale[..., None] * pair(self.g1, self.g2))
 
 
-ZERO_BLOCK = ZERO | ZERO << 7
+ZERO_BLOCK = ZERO | (ZERO << _G2_AT)
 
 
 def pair(g1: NDArray[Any], g2: NDArray[Any]) -> NDArray[np.float64]:

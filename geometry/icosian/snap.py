@@ -12,7 +12,7 @@ from icosa.geometry.icosian.nearest import nearest, nearest_icosian
 
 type Array = NDArray[Any]
 METHODS = ("nearest", "greedy", "single", "direction")
-GAIN_BITS = 3  # of an output's scale, beside its exponent
+GAIN_BITS = 3  # an output's scale is 2^exponent * (1 + gain / 2^GAIN_BITS)
 _CHUNK = 1 << 13  # blocks at a time, so that the work stays in cache
 
 
@@ -23,7 +23,7 @@ def greedy(q: Array, mantissa_bits: int = 2) -> Blocks:
     g2 = nearest_icosian(np.ascontiguousarray(q / size - icosians.roots()[g1].T, np.float32))
     octaves = np.log2(size / np.linalg.norm(pair(g1, g2), axis=-1))
     steps = np.log2(np.linspace(1, 2, 2**mantissa_bits + 1))
-    m = np.searchsorted((steps[:-1] + steps[1:]) / 2, octaves % 1) << 2 - mantissa_bits
+    m = np.searchsorted((steps[:-1] + steps[1:]) / 2, octaves % 1) << (2 - mantissa_bits)
     return Blocks(g1, g2, m % 4, -(np.floor(octaves).astype(np.int64) + m // 4))
 
 
@@ -70,7 +70,7 @@ class SnappedMap(NamedTuple):
         return np.asarray(Blocks.of(self.codes).values() * scales[:, None, None])
 
     def error(self, weights: Array) -> float:
-        """Relative RMS."""
+        """The relative RMS distance from `weights`."""
         exact = weights.astype(np.float64)
         return float(np.linalg.norm(self.values() - exact) / (np.linalg.norm(exact) or 1))
 

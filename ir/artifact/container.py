@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from icosa.geometry.icosian.alphabet import EXPONENT_BITS
 from icosa.ir.artifact import files
+from icosa.ir.encodings import ENCODINGS
 from icosa.ir.errors import IcosaError, first_line
 from icosa.ir.graph import Node, Program, with_states_by_name
 from icosa.ir.text import external_constants, parse_program, print_program
-from icosa.ir.types import ICOSIAN, Array, Bounds, Type
+from icosa.ir.types import Array, Bounds, Type
 from icosa.ir.verify import verify_served
 
 FORMAT = 2
 TOKENIZER = "tokenizer.json"  # the extra tensor that holds that file
-STAMP_BYTES = 256  # the checksum lies within this many of the first
+STAMP_BYTES = 256  # the checksum lies within the first this many bytes
 _UNSIGNED = "0" * 64
 _CHECKSUM = re.compile(rb'"icosa":"\{\\"checksum\\": \\"([0-9a-f]{64})')
 
@@ -33,21 +33,14 @@ def narrowest(bounds: Bounds) -> type[np.signedinteger[Any]]:
 
 
 def pack(node: Node) -> Array:
-    """A constant as stored. Blocks are 16-bit words of (g1, g2, m), followed by a bit plane for each bit of e."""
-    if node.dtype != ICOSIAN:
-        return np.ascontiguousarray(node.array, narrowest(node.bounds))
-    codes = node.array.ravel()
-    planes = [np.packbits((codes >> 16 + bit & 1).astype(np.uint8)) for bit in range(EXPONENT_BITS)]
-    return np.concatenate([codes.astype("<u2").view(np.uint8), *planes])
+    """A constant as an artifact stores it."""
+    if node.dtype in ENCODINGS:
+        return ENCODINGS[node.dtype].pack(node.array)
+    return np.ascontiguousarray(node.array, narrowest(node.bounds))
 
 
 def _unpack(stored: Array, type_: Type) -> Array:
-    if type_.dtype != ICOSIAN:
-        return stored
-    codes = stored[: 2 * type_.size].view("<u2").astype(np.uint32)
-    for bit, plane in enumerate(stored[2 * type_.size :].reshape(EXPONENT_BITS, -1)):
-        codes |= np.unpackbits(plane)[: type_.size].astype(np.uint32) << 16 + bit
-    return codes
+    return ENCODINGS[type_.dtype].unpack(stored, type_.size) if type_.dtype in ENCODINGS else stored
 
 
 def is_artifact(path: files.PathLike) -> bool:
@@ -70,8 +63,8 @@ class Artifact:
     program: Program
     manifest: dict[str, Any]
     extras: dict[str, Array] = field(default_factory=dict)  # tensors that the manifest names, and serving does not need
-    content: bytes | memoryview | None = None  # that it was read from
-    stored_format: int = FORMAT  # of that content
+    content: bytes | memoryview | None = None  # the bytes that it was read from
+    stored_format: int = FORMAT  # the format of those bytes
 
     @cached_property
     def text(self) -> str:
@@ -124,6 +117,6 @@ class Artifact:
             raise IcosaError(f"cannot load {name}: {first_line(error)}") from None
         extras = {key: x for key, x in tensors.items() if key[0] != "@"}
         artifact = Artifact(program, header["manifest"], extras, content, stored)
-        if stored == FORMAT:  # neither need be made again
+        if stored == FORMAT:  # the file already holds the text and the packed tensors
             vars(artifact).update(text=header["ir"], tensors={key: x for key, x in tensors.items() if key[0] == "@"})
         return artifact

@@ -1,4 +1,4 @@
-"""The bits of the exact-set product, in which inputs are points of the alphabet too.
+"""The op `cayley_map`: the exact-set product of pair weights and inputs that are points of the alphabet too.
 
 An input block is four fields (h1, h2, n, f), which stand for `(1 + n/4) * 2^-f * (h1 + h2/4)`. Its product with a
 weight block is four reads of the Cayley table, and is exact in Z[phi]: an output is a pair (a, b), with the value
@@ -10,12 +10,13 @@ from functools import cache
 import numpy as np
 
 from icosa.geometry.icosian import icosians
-from icosa.geometry.icosian.alphabet import ZERO, Blocks
-from icosa.ir.types import Array
+from icosa.geometry.icosian.alphabet import EXPONENT_BITS, INDEX_BITS, MANTISSA_BITS, ZERO, Blocks
+from icosa.ir.encodings import mantissa
+from icosa.ir.encodings.encoding import Array, Product
 
 SCALE_BITS = 9  # doubled coordinates, two quarters and two mantissas
-TERM_LIMIT = 2 * 25 * 49
-FIELD_MASKS = (127, 127, 3, 7)
+TERM_LIMIT = 2 * 25 * mantissa.LARGEST**2  # a doubled coordinate, times 16 + 4 + 4 + 1, times both mantissas
+FIELD_MASKS = tuple((1 << bits) - 1 for bits in (INDEX_BITS, INDEX_BITS, MANTISSA_BITS, EXPONENT_BITS))
 
 
 def headroom(fan_in: int) -> int:
@@ -26,10 +27,9 @@ def headroom(fan_in: int) -> int:
 @cache
 def tables() -> tuple[Array, Array]:
     """The Cayley table `[128, 128]` and the coordinates `[128, 4, 2]`. Spare indices give zero."""
-    spare = (0, 128 - ZERO)
-    return np.pad(icosians.cayley(), spare, constant_values=ZERO), np.pad(
-        icosians.exact_roots(), (spare, (0, 0), (0, 0))
-    )
+    spare = (0, (1 << INDEX_BITS) - ZERO)
+    products = np.pad(icosians.cayley(), spare, constant_values=ZERO)
+    return products, np.pad(icosians.exact_roots(), (spare, (0, 0), (0, 0)))
 
 
 def cayley_map(x: Array, codes: Array, columns: Array, components: int) -> Array:
@@ -43,6 +43,14 @@ def cayley_map(x: Array, codes: Array, columns: Array, components: int) -> Array
         (1, weights.g2, inputs.g2),
     )
     terms = sum(factor * coordinates[products[g, h], :components] for factor, g, h in pairs)
-    mantissas, shifts = (4 + weights.m) * (4 + inputs.m), weights.e + inputs.e
-    scaled = terms * mantissas[..., None, None] << headroom(codes.shape[1]) >> shifts[..., None, None]
+    mantissas, shifts = mantissa.factor(weights.m) * mantissa.factor(inputs.m), weights.e + inputs.e
+    scaled = ((terms * mantissas[..., None, None]) << headroom(codes.shape[1])) >> shifts[..., None, None]
     return np.asarray(scaled.sum(1).reshape(-1))
+
+
+PRODUCT = Product(
+    "cayley_map",
+    cayley_map,
+    largest_sum=lambda fan_in: (TERM_LIMIT * fan_in) << headroom(fan_in),
+    parts=2,
+)

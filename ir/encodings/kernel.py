@@ -1,4 +1,6 @@
-"""The bits of the icosian map. Every backend must give exactly these integers.
+"""The op `icosian_map`: pair weights times integer inputs, by table reads.
+
+Every backend must give exactly these integers.
 
 For an input block x, the table holds `T[a] = Re(A[a] (x) x)` for the 60 axes A, and component c of `A[a] (x) x` is
 `COMPONENT_SIGNS[c][a & 3] * T[a ^ c]`. With V1 and V2 so read for the axes of g1 and g2, and s1 and s2 their signs,
@@ -7,19 +9,20 @@ rounding errors from adding up in one direction.
 """
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from icosa.geometry.icosian import icosians
 from icosa.geometry.icosian.alphabet import Blocks
-from icosa.ir.types import Array
+from icosa.ir.encodings import mantissa
+from icosa.ir.encodings.encoding import Array, Product
 
 INPUT_LIMIT = 1636  # the largest magnitude of an input
-TABLE_LIMIT = 3276  # of a table entry: two inputs and their rounding
-TERM_LIMIT = 4095  # of a term before its mantissa
+TABLE_LIMIT = 3276  # the largest magnitude of a table entry: two inputs and their rounding
+TERM_LIMIT = 4095  # the largest magnitude of a term, before its mantissa multiplies it
 RUN = 8  # this many terms can be summed in 16 bits
-GAIN_BITS = 2  # an output is the float product times 2^GAIN_BITS
+OUTPUT_FRACTION_BITS = 2  # an output is the float product times 2^OUTPUT_FRACTION_BITS
 TABLE_SIZE = 64  # the four spare entries are zero
 
 COMPONENT_SIGNS = np.array([[1, 1, 1, 1], [-1, 1, -1, 1], [-1, 1, 1, -1], [-1, -1, 1, 1]])
@@ -46,12 +49,22 @@ def table_terms() -> list[list[tuple[int, int, int]]]:
     return [dot_terms(axis) for axis in conjugates.tolist()] + [[]] * (TABLE_SIZE - icosians.AXES)
 
 
-def decode(codes: Array) -> tuple[Array, Array, Array, Array, Array, Array]:
-    """Blocks as the kernel reads them: both axes, whether s1 and s1 s2 are negative, m, and the whole shift."""
+class Decoded(NamedTuple):
+    """Blocks as a table kernel reads them."""
+
+    first: Array  # the axis of g1
+    second: Array  # the axis of g2
+    negative: Array  # whether s1 is negative
+    opposed: Array  # whether s1 and s2 differ
+    m: Array
+    shift: Array  # e + 2
+
+
+def decode(codes: Array) -> Decoded:
     blocks = Blocks.of(codes)
     axis, negated = icosians.axis_and_sign()
-    first = negated[blocks.g1]
-    return axis[blocks.g1], axis[blocks.g2], first, first ^ negated[blocks.g2], blocks.m, blocks.e + 2
+    negative = negated[blocks.g1]
+    return Decoded(axis[blocks.g1], axis[blocks.g2], negative, negative ^ negated[blocks.g2], blocks.m, blocks.e + 2)
 
 
 def _products(x: Array) -> Array:
@@ -71,5 +84,13 @@ def icosian_map(x: Array, codes: Array, columns: Array, components: int) -> Arra
     products = _products(x).reshape(-1, 4)[:, :components]
     v1, v2 = (products.take(columns * TABLE_SIZE + axis, axis=0) for axis in (first, second))
     terms = (4 * v1 + np.where(opposed[..., None], -v2, v2)) >> shift[..., None].astype(np.int32)
-    factors = np.where(negative, -1, 1) * (4 + m.astype(np.int64))
+    factors = np.where(negative, -1, 1) * mantissa.factor(m.astype(np.int64))
     return np.asarray(factors[:, None] @ terms).reshape(-1)
+
+
+PRODUCT = Product(
+    "icosian_map",
+    icosian_map,
+    largest_sum=lambda fan_in: mantissa.LARGEST * TERM_LIMIT * fan_in,
+    input_limit=INPUT_LIMIT,
+)

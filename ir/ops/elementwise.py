@@ -16,7 +16,7 @@ from icosa.ir.ops.declaration import (
     magnitude,
     require,
 )
-from icosa.ir.types import F32, I32, ICOSIAN, LIMIT, Array, Attributes, Bounds, Type
+from icosa.ir.types import F32, I32, LIMIT, Array, Attributes, Bounds, Type
 
 
 def _elementwise(
@@ -30,7 +30,7 @@ def _elementwise(
 ) -> None:
     def infer(types: Types, _: Attributes) -> Type:
         dtype = common_dtype(types[1:] if name == "select" else types)
-        require(dtype == takes if takes else dtype != ICOSIAN, f"it does not take {dtype}")
+        require(dtype == takes if takes else dtype in (F32, I32), f"it does not take {dtype}")
         require(name != "select" or types[0].dtype == I32, "its condition must be an integer")
         return Type(gives or dtype, np.broadcast_shapes(*(t.shape for t in types)))
 

@@ -1,14 +1,15 @@
-"""The maps: stages of quaternion weights, in float and in their two served forms."""
+"""The maps: stages of quaternion weights, in float and in the served forms that the weight encodings define."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from icosa.geometry.icosian import icosians
-from icosa.ir.encodings import cayley, kernel
+from icosa.ir.encodings import ENCODINGS
+from icosa.ir.encodings.encoding import Product
 from icosa.ir.ops.declaration import OTHER, Ranges, Types, declare, magnitude, per_sample, require
-from icosa.ir.types import F32, I32, ICOSIAN, Array, Attributes, Bounds, Share, Type
+from icosa.ir.types import F32, I32, Array, Attributes, Bounds, Share, Type
 
 # A map takes rows of blocks, weights and a route, and gives `components` values for each output block.
 #   static:  weights [outputs, fan_in], route [groups, fan_in]. Equal runs of outputs share a list of input blocks.
@@ -64,41 +65,27 @@ def _quaternion_map(x: Array, weights: Array, routes: Array, route: str, compone
     return np.asarray(rows.swapaxes(0, 1) @ matrices(weights[0], groups)).swapaxes(0, 1).reshape(*x.shape[:2], -1)
 
 
-def _check_route(ranges: Ranges, types: Types, a: Attributes) -> None:
-    choices = types[0].shape[1] // 4 if a["route"] == "static" else types[1].shape[1]
-    require(ranges[2][0] >= 0 and ranges[2][1] < choices, "its route may be out of bounds")
+def _map_bounds(product: Product) -> Callable[[Ranges, Types, Attributes], Bounds]:
+    def bounds(ranges: Ranges, types: Types, a: Attributes) -> Bounds:
+        (x, weights, route), (x_range, _, (first_choice, last_choice)) = types, ranges
+        choices = x.shape[1] // 4 if a["route"] == "static" else weights.shape[1]
+        require(first_choice >= 0 and last_choice < choices, "its route may be out of bounds")
+        if product.input_limit is not None:
+            require(magnitude(x_range) <= product.input_limit, f"its input may exceed {product.input_limit}")
+        largest = product.largest_sum(route.shape[1])
+        return -largest, largest
+
+    return bounds
 
 
-def _icosian_bounds(ranges: Ranges, types: Types, a: Attributes) -> Bounds:
-    _check_route(ranges, types, a)
-    require(magnitude(ranges[0]) <= kernel.INPUT_LIMIT, f"its input may exceed {kernel.INPUT_LIMIT}")
-    largest = 7 * kernel.TERM_LIMIT * types[2].shape[1]
-    return -largest, largest
-
-
-def _cayley_bounds(ranges: Ranges, types: Types, a: Attributes) -> Bounds:
-    _check_route(ranges, types, a)
-    largest = cayley.TERM_LIMIT * types[2].shape[1] << cayley.headroom(types[2].shape[1])
-    return -largest, largest
+def _declare_served_maps() -> Iterator[str]:
+    """Declares an op for each product of each encoding, and yields its name."""
+    for encoding in ENCODINGS.values():
+        for product in encoding.products.values():
+            infer, meaning = _map_type(I32, encoding.dtype, (), product.parts), _map_meaning(product.reference)
+            declare(product.op, 3, _MAP_ATTRIBUTES, OTHER, infer, meaning, _map_bounds(product))
+            yield product.op
 
 
 declare("quaternion_map", 3, _MAP_ATTRIBUTES, OTHER, _map_type(F32, F32, (4,)), _quaternion_map)
-declare(
-    "icosian_map",
-    3,
-    _MAP_ATTRIBUTES,
-    OTHER,
-    _map_type(I32, ICOSIAN, ()),
-    _map_meaning(kernel.icosian_map),
-    _icosian_bounds,
-)
-declare(
-    "cayley_map",
-    3,
-    _MAP_ATTRIBUTES,
-    OTHER,
-    _map_type(I32, ICOSIAN, (), 2),
-    _map_meaning(cayley.cayley_map),
-    _cayley_bounds,
-)
-MAPS = ("quaternion_map", "icosian_map", "cayley_map")
+MAPS = ("quaternion_map", *_declare_served_maps())

@@ -6,9 +6,9 @@ from support import Graph, library_call, served
 
 import icosa
 from icosa.backends import targets
-from icosa.backends.audit import opcodes as audit
 from icosa.backends.codegen import primitives
 from icosa.backends.codegen.code import Value
+from icosa.backends.targets import cuda
 
 
 def multiply(a, b):
@@ -73,7 +73,7 @@ def test_ptxas_makes_no_multiply_of_a_shift_and_an_add(tmp_path, monkeypatch, ta
 
 
 def test_an_unknown_opcode_fails():
-    assert list(audit.audit_ptx("{ add.s32 %r1, %r2, 1; @%p1 atom.inc.u32 %r1, [%rd1], 1; }").violations) == [
+    assert list(cuda.audit_ptx("{ add.s32 %r1, %r2, 1; @%p1 atom.inc.u32 %r1, [%rd1], 1; }").violations) == [
         ("unverified", "atom.inc.u32")
     ]
 
@@ -85,5 +85,5 @@ def test_sass_may_multiply_only_by_zero_or_a_power_of_two():
         "IMAD R1, R2, 0x6, R3",
         "IMAD.X R1, R2, R4, RZ, P0",
     ]
-    found = audit.audit_sass("".join(f"   /*00{i}0*/  {line} ;\n" for i, line in enumerate(lines)))
+    found = cuda.audit_sass("".join(f"   /*00{i}0*/  {line} ;\n" for i, line in enumerate(lines)))
     assert (found.counted.total(), found.violations.total()) == (2, 2)

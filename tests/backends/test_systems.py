@@ -14,9 +14,9 @@ from support import ROOT, Graph, library_call
 
 import icosa
 from icosa.backends import targets
-from icosa.backends.audit.objects import X86, ObjectFile
-from icosa.backends.audit.opcodes import audit_object
+from icosa.backends.audit.objects import audit_object
 from icosa.backends.codegen import host, primitives
+from icosa.backends.codegen.code import Isa
 from icosa.backends.runtime import cache, cpu
 from icosa.backends.runtime.binary import Binary
 from icosa.ir.artifact import files
@@ -32,7 +32,7 @@ SYSTEMS = [  # a triple, a target, and how its object files start
     ("aarch64-pc-windows-msvc", "aarch64", b"\x64\xaa"),
 ]
 on_every_system = pytest.mark.parametrize(("triple", "target", "start"), SYSTEMS, ids=[x[0] for x in SYSTEMS])
-on_x86 = pytest.mark.skipif(targets.host_targets()[0].architecture != X86, reason="it runs x86-64 code")
+on_x86 = pytest.mark.skipif(targets.host_targets()[0].architecture.name != "x86_64", reason="it runs x86-64 code")
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def become(monkeypatch):
 
 def built(text, target):
     target = targets.TARGETS[target]
-    return ObjectFile(targets.generate(text, target), target.architecture)
+    return target.object_file(target.generate(text))
 
 
 @on_every_system
@@ -104,7 +104,7 @@ def test_a_large_stack_frame_needs_no_library_on_windows(become):
 def test_windows_code_touches_each_page_of_stack_in_order(artifact):
     target = targets.TARGETS["x86-64"]
     module, plan = ir.Module(), targets.planned(Artifact.load(artifact).program, target)
-    host.emit_host(module, targets.Isa(grows_stack=True), plan, target.machine, 1)
+    host.emit_host(module, Isa(grows_stack=True), plan, target.machine, 1)
     entry = str(module.globals[host.CALL])
     depths = [0, *map(int, re.findall(r"shl i64 -(\d+)", entry))]
     assert entry.count("load atomic") == len(depths) - 1
@@ -114,7 +114,8 @@ def test_windows_code_touches_each_page_of_stack_in_order(artifact):
 
 def test_the_aarch64_export_leaves_x18_alone(tmp_path):
     icosa.export(ROOT / "tests" / "format-1" / "model.icosa", tmp_path / "m.o", to="object", target="aarch64")
-    operands = " ".join(x.operands for x in ObjectFile.of_elf((tmp_path / "m.o").read_bytes()).instructions())
+    file = targets.TARGETS["aarch64"].object_file((tmp_path / "m.o").read_bytes())
+    operands = " ".join(x.operands for x in file.instructions())
     assert {"17", "18", "19"} & set(re.findall(r"\b[xw](\d+)", operands)) == {"17", "19"}
 
 

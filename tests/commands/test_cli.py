@@ -59,7 +59,7 @@ def test_the_whole_path_on_arrays(run):
     assert "riscv32 machine code" in run("audit r.o")[1]
     assert "steps/s" in run("bench r.icosa --seconds 0 --streams 3")[1]
     timed = json.loads(run("bench model.icosa --seconds 0.05 --format json")[1])
-    assert timed["bytes_read"] == icosa.inspect("model.icosa")["weights"]["bytes_read"]
+    assert timed["bytes_read"] == icosa.inspect("model.icosa")["weights"]["bytes_by_target"][timed["target"]]
     assert timed["per_second"] > 0 < timed["latency_us"]["p50"] <= timed["latency_us"]["p99"]
     assert "= max %x, 0.0" in run("ir relu.onnx")[1]
     assert "normalised exponential" in run("explain D23")[1]

@@ -33,8 +33,8 @@ class SimulatedGpu:
         self.downloads = []
         assemble = nvidia.assemble
 
-        def remember_source(text, architecture):
-            cubin = assemble(text, architecture)
+        def remember_source(text, architecture, **options):
+            cubin = assemble(text, architecture, **options)
             self.sources[cubin] = text.decode()
             return cubin
 
