@@ -1,70 +1,77 @@
-"""The maps as ONNX: a table for each input block, two reads of it for each weight block, and a sum.
+"""The maps as ONNX. A served one is a table for each input block, two reads of it for each weight block, and a sum.
 
 Weights are stored packed. The nodes that unpack them read only constants, so a runtime folds them when it loads.
 Terms are laid out as `[batch, rows, fan_in, parts, outputs]`, where the parts are the values of one output block.
 """
 
 from functools import cache
-from typing import Any, cast
 
 import numpy as np
 
-from icosa.backends.exporters.onnx_builder import INT32, UINT32, Builder, Value
+from icosa.backends.exporters.onnx_builder import UINT32, Builder, Value
 from icosa.backends.exporters.onnx_writer import Writer
 from icosa.geometry.icosian import alphabet, icosians
-from icosa.geometry.icosian.alphabet import Blocks
 from icosa.ir.encodings import cayley, kernel, mantissa
 from icosa.ir.graph import Node
-from icosa.ir.types import Array
+from icosa.ir.types import LIMIT, Array
 
-_WORD_BITS = alphabet.EXPONENT_AT
-_PER_WORD = 30 // alphabet.EXPONENT_BITS  # exponents in an int32
-_INDICES = np.arange(alphabet.ZERO + 1)
+_EXPONENTS_PER_WORD = LIMIT.bit_length() // alphabet.EXPONENT_BITS
+_INDICES = np.arange(alphabet.ZERO + 1)  # every icosian, and zero
 _BIAS = 1 << kernel.TABLE_LIMIT.bit_length()  # it makes an entry positive, and no term's shift rounds it
+_SCALINGS = 3  # of each input, from `kernel.scalings`
 
 
-def _stored_blocks(builder: Builder, codes: Array) -> tuple[Value, ...]:
-    """The fields of `codes`, from a 16-bit word for each block, and exponents packed ten to a word."""
+def _stored_codes(builder: Builder, codes: Array) -> Value:
+    """`codes`, rebuilt from a 16-bit word for each block, and exponents that are packed several to an int32."""
     words = builder.literal(codes.astype(np.uint16)).to(UINT32)
-    places = alphabet.EXPONENT_BITS * np.arange(_PER_WORD)
-    exponents = np.pad(Blocks.of(codes).e.ravel(), (0, -codes.size % _PER_WORD)).reshape(-1, _PER_WORD)
-    packed = builder.constant((exponents << places).sum(1, keepdims=True))
-    e = (packed >> builder.constant(places) & alphabet.MAX_SHIFT).reshape(-1).op("Slice", [0], [codes.size])
-    unpacked: Any = words + (e.reshape(*codes.shape) << _WORD_BITS)
-    return cast(tuple[Value, ...], Blocks.of(unpacked))
+    places = alphabet.EXPONENT_BITS * np.arange(_EXPONENTS_PER_WORD)
+    padded = np.pad(alphabet.Blocks.of(codes).e.ravel(), (0, -codes.size % _EXPONENTS_PER_WORD))
+    packed = builder.constant((padded.reshape(-1, _EXPONENTS_PER_WORD) << places).sum(1, keepdims=True))
+    unpacked = (packed >> builder.constant(places)) & alphabet.MAX_SHIFT
+    exponents = unpacked.reshape(-1).op("Slice", [0], [codes.size]).reshape(*codes.shape)
+    return words + (exponents << alphabet.EXPONENT_AT)
+
+
+def _times_four(x: Value) -> Value:
+    """By two adds, which need no cast to an unsigned type as a shift would."""
+    doubled = x + x
+    return doubled + doubled
 
 
 class _Map:
-    """One map's weights and route, as tensors that broadcast against its terms."""
+    """One served map's weights and route, as tensors that broadcast against its terms."""
 
     def __init__(self, writer: Writer, node: Node, parts: int) -> None:
-        self.writer, builder, route = writer, writer.builder, writer.value(node.route)
-        x, weights, routes = node.inputs
-        self.builder, self.parts, self.rows, self.blocks = builder, parts, x.shape[0], x.shape[1] // 4
-        self.outputs, self.fan_in = weights.shape[0], routes.shape[1]
-        self.g1, self.g2, self.m, self.e = _stored_blocks(builder, weights.array.T[:, None])
+        builder, route = writer.builder, writer.value(node.route)
+        self.writer, self.parts = writer, parts
+        self.rows, self.blocks = node.shape[0], node.inputs[0].shape[1] // 4
+        self.outputs, self.fan_in = node.weights.shape[0], node.route.shape[1]
+        self.g1, self.g2, self.m, self.e = alphabet.fields(_stored_codes(builder, node.weights.array.T[:, None]))
+        self.choices: Value | None = None  # for a dynamic route, the stored weights that each input block meets
+        self.columns: Value  # the input block that each term reads
         if node.attributes["route"] == "static":
-            groups = routes.shape[0]
-            shared = route.reshape(groups, -1, 1).transpose(1, 0, 2).op("Expand", [self.outputs // groups])
-            self.choices, self.columns = None, shared.reshape(self.fan_in, 1, self.outputs)
+            groups = node.route.shape[0]
+            by_group = route.reshape(groups, -1, 1).transpose(1, 0, 2)
+            self.columns = by_group.op("Expand", [self.outputs // groups]).reshape(self.fan_in, 1, self.outputs)
         else:
             self.choices = route.reshape(-1, self.rows, self.fan_in)
             self.columns = builder.constant(np.arange(self.fan_in).reshape(-1, 1, 1))
 
     def routed(self, field: Value) -> Value:
-        """Of something known for every stored block, that of the blocks which the route meets."""
+        """Given a value for every stored block, picks those of the blocks that the route meets."""
         return field if self.choices is None else field.take(self.choices)
 
     def read(self, tables: Value, entries: Array, g: Value) -> Value:
         """What each term reads of `tables [batch, rows, entries, blocks]`. Part p of icosian g is `entries[p, g]`."""
-        starts = self.builder.constant(entries * self.blocks).take(g.reshape(0, -1), 1).transpose(1, 0, 2)
+        starts = self.writer.builder.constant(entries * self.blocks).take(g.reshape(0, -1), 1).transpose(1, 0, 2)
         places = self.routed(starts) + self.columns
         index = places.reshape(-1, 1 if self.choices is None else self.rows, self.fan_in * self.parts * self.outputs)
         read = tables.reshape(0, 0, -1).op("GatherElements", self.writer.spread(index, (self.rows, 1)), axis=2)
         return read.reshape(0, 0, self.fan_in, self.parts, self.outputs)
 
-    def mantissa_masks(self) -> list[Value]:
-        return list(map(self.routed, mantissa.bit_masks(self.m)))
+    def times_mantissas(self, terms: Value) -> Value:
+        scaled: Value = mantissa.times(terms, [self.routed(mask) for mask in mantissa.bit_masks(self.m)])
+        return scaled
 
     def total(self, terms: Value) -> Value:
         return terms.sum(2).transpose(0, 1, 3, 2).reshape(0, 0, -1)
@@ -72,21 +79,25 @@ class _Map:
 
 @cache
 def _table_places() -> Array:
-    """`[4, entries]`: where a table's terms lie among the parts that `_icosian_tables` lists for each component."""
-    places = np.full((4, kernel.TABLE_SIZE), 6)
+    """`[4, entries]`: where each entry's terms lie in the list of parts that `_icosian_tables` makes for a block.
+
+    For each of the four components, the list has its scalings, their negatives, and a zero.
+    """
+    zero, per_component = 2 * _SCALINGS, 2 * _SCALINGS + 1
+    places = np.full((4, kernel.TABLE_SIZE), zero)
     for entry, terms in enumerate(kernel.table_terms()):
-        places[: len(terms), entry] = [7 * component + kind + 3 * (sign < 0) for kind, component, sign in terms]
+        for term, (scaling, component, sign) in enumerate(terms):
+            places[term, entry] = per_component * component + scaling + _SCALINGS * (sign < 0)
     return places
 
 
 def _icosian_tables(x: Value, blocks: int) -> Value:
     """`[batch, rows, entries, blocks]`: each block's table, and then its negative."""
     builder, limit = x.builder, kernel.INPUT_LIMIT
-    # Every input's scalings are folded into one constant, where a negative index counts from the end.
-    ramps = [builder.emit("Range", [*map(builder.value, (*ends, 1))], INT32) for ends in ((0, limit + 1), (-limit, 0))]
-    inputs = builder.concat(ramps, 0).reshape(-1, 1)
-    scalings = kernel.scalings(inputs)
-    parts = builder.concat([*scalings, *(-part for part in scalings), inputs & 0], 1).take(x)
+    # The parts of every possible input are folded into one constant, where a negative index counts from the end.
+    possible = builder.concat([builder.range(0, limit + 1), builder.range(-limit, 0)], 0).reshape(-1, 1)
+    scalings = kernel.scalings(possible)
+    parts = builder.concat([*scalings, *(-part for part in scalings), possible & 0], 1).take(x)
     terms = parts.reshape(0, 0, blocks, -1).transpose(0, 1, 3, 2).take(builder.constant(_table_places()), 2)
     table = terms.sum(2)
     return builder.concat([table, -table], 2)
@@ -94,40 +105,43 @@ def _icosian_tables(x: Value, blocks: int) -> Value:
 
 def icosian_map(writer: Writer, node: Node) -> Value:
     """The kernel takes s1 after the shift. Here the tables hold it, as `-(v >> n)` is `(2^n - 1 - v) >> n`."""
-    builder, x = writer.builder, writer.batched(node.inputs[0])
-    map_ = _Map(writer, node, components := node.attributes["components"])
-    axis, _, negative, *_ = kernel.decode(_INDICES)
-    c = np.arange(components)[:, None]
-    entries = (axis ^ c) + kernel.TABLE_SIZE * (negative ^ (kernel.COMPONENT_SIGNS[c, axis & 3] < 0))
-    shifts = kernel.decode(np.arange(alphabet.MAX_SHIFT + 1) << _WORD_BITS)[-1]
+    builder, components = writer.builder, node.attributes["components"]
+    map_ = _Map(writer, node, components)
+    by_index = kernel.decode(_INDICES)
+    component = np.arange(components)[:, None]
+    is_negated = by_index.negative ^ (kernel.COMPONENT_SIGNS[component, by_index.first & 3] < 0)
+    entries = (by_index.first ^ component) + kernel.TABLE_SIZE * is_negated
 
-    tables = (_icosian_tables(x, map_.blocks) + _BIAS).assume(non_negative=True).to(UINT32)
-    first = map_.read(tables << 1 << 1, entries, map_.g1)
-    second = map_.read(tables, entries, map_.g2)
+    unbiased = _icosian_tables(writer.batched(node.inputs[0]), map_.blocks)
+    tables = (unbiased + _BIAS).assume(non_negative=True).to(UINT32)
+    pair = map_.read(_times_four(tables), entries, map_.g1) + map_.read(tables, entries, map_.g2)
+    pair_bias = builder.value((4 + 1) * _BIAS)
+
+    shifts = kernel.decode(np.arange(alphabet.MAX_SHIFT + 1) << alphabet.EXPONENT_AT).shift
     shift = builder.constant(shifts).take(map_.e)
-    rounding = builder.constant((1 << shifts) - 1).take(map_.e) & -builder.constant(negative).take(map_.g1)
-    biased = first + second + map_.routed(rounding.to(UINT32)) >> map_.routed(shift.to(UINT32))
-    terms = biased - map_.routed((builder.value(5 * _BIAS) >> shift).signed())
-    return map_.total(mantissa.times(terms, map_.mantissa_masks()))
+    negative_mask = -builder.constant(by_index.negative).take(map_.g1)
+    rounding = builder.constant((1 << shifts) - 1).take(map_.e) & negative_mask
+    biased = (pair + map_.routed(rounding.to(UINT32))) >> map_.routed(shift.to(UINT32))
+    return map_.total(map_.times_mantissas(biased - map_.routed((pair_bias >> shift).signed())))
 
 
 def cayley_map(writer: Writer, node: Node) -> Value:
     """A block's table holds its exact product with every icosian."""
-    builder, x = writer.builder, writer.batched(node.inputs[0])
-    map_ = _Map(writer, node, parts := 2 * node.attributes["components"])
+    builder, parts = writer.builder, cayley.PRODUCT.parts * node.attributes["components"]
+    map_ = _Map(writer, node, parts)
     products, coordinates = cayley.tables()
-    fields = x.reshape(0, 0, -1, 4) & builder.constant(cayley.FIELD_MASKS)
-    h1, h2, n, f = (fields.take(builder.value(field), 3) for field in range(4))
+    fields = writer.batched(node.inputs[0]).reshape(0, 0, -1, 4) & builder.constant(cayley.FIELD_MASKS)
+    h1, h2, n, f = (fields.take(builder.value(field), 3) for field in range(4))  # as `cayley.py` names them
     by_input = builder.constant(products[_INDICES].T)
     points = builder.constant(coordinates.reshape(len(coordinates), -1)[:, :parts])
     first, second = (points.take(by_input.take(h)).reshape(0, 0, 0, -1).transpose(0, 1, 3, 2) for h in (h1, h2))
-    tables = mantissa.times((first << 1 << 1) + second, mantissa.bit_masks(n.reshape(0, 0, 1, -1)))
+    tables = mantissa.times(_times_four(first) + second, mantissa.bit_masks(n.reshape(0, 0, 1, -1)))
 
     entries = np.arange(len(_INDICES) * parts).reshape(-1, parts).T
     first, second = (map_.read(tables, entries, g) for g in (map_.g1, map_.g2))
-    terms = mantissa.times((first << 1 << 1) + second, map_.mantissa_masks())
+    terms = map_.times_mantissas(_times_four(first) + second)
     shifts = map_.routed(map_.e) + f.take(map_.columns, 2)
-    return map_.total(terms << cayley.headroom(map_.fan_in) >> shifts)
+    return map_.total((terms << cayley.headroom(map_.fan_in)) >> shifts)
 
 
 def quaternion_map(writer: Writer, node: Node, weights: Array | None = None) -> Value:
