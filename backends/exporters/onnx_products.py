@@ -92,7 +92,7 @@ def contract_max(writer: Writer, node: Node) -> Value:
 
 def contract(writer: Writer, node: Node) -> Value:
     a, b, a_exponents, b_exponents, top = node.inputs
-    shift, drop = node.attributes["shift"], node.attributes["drop"]
+    shift, drop = int(node.attributes["shift"]), int(node.attributes["drop"])
     multiplicand, column_exponents = (_with_unit_axis(writer, x, _ROWS_AXIS) for x in (b, b_exponents))
 
     def total(multiplier: Value, row_exponents: Value, top_exponents: Value) -> Value:
