@@ -84,7 +84,8 @@ def reciprocal(x: Scaled) -> Scaled:
     x = x.normal
     position = build.maximum(abs(x.m) - _HALF, 0) << 1
     size = _smooth("reciprocal", position, (1 - WIDTH) - x.e)
-    return _with_sign(size, x)  # zero's small exponent makes that infinite
+    # Zero's small exponent makes its reciprocal infinite.
+    return select(at_least(x, 2 * _OVERFLOW), _number(0.0), _with_sign(size, x))
 
 
 def sqrt(x: Scaled) -> Scaled:

@@ -63,7 +63,9 @@ class _Samples:
 
 def _tail(values: Array, noise: Array) -> tuple[int, Array]:
     """Of octaves that run outwards: the first from which the function is a power, and its growth over two of them."""
-    noise = np.maximum.accumulate(noise, 1)  # what cancels in float32 cancels in float64 too, further out
+    # What cancels in float32 cancels in float64 too, further out, where the two then agree on a wrong value.
+    cancels = noise > TOLERANCE / 4 * np.abs(values).max(-1, keepdims=True)
+    noise = np.maximum(noise, np.maximum.accumulate(noise * cancels, 1))
     for first in range(values.shape[1] - 3):
         anchor = values[:, first : first + 2]  # the two octaves that the rest must repeat
         steps = np.arange(values.shape[1] - first)

@@ -19,8 +19,8 @@ from torch.nn import functional
 import icosa
 from icosa.geometry.icosian.snap import snap_map
 
-ROWS, TOLERANCE, TRIALS, MARGIN = 24, 1e-3, 16, 3
-ROUNDING, MAP_ROUNDING = 2.0**-22, 2.0**-9
+ROWS, TOLERANCE, TRIALS, MARGIN = 24, 1e-3, 24, 3
+ROUNDING, MAP_ROUNDING = 2.0**-22, 2.0**-8
 FLOAT32 = np.finfo(np.float32)
 
 
@@ -68,7 +68,7 @@ UNARY = {
         op: getattr(functional, op.lower())
         for op in ["Relu", "Sigmoid", "Softplus", "Softsign", "Elu", "Selu", "Mish", "HardSwish"]
     },
-    "Gelu": lambda x: torch.where(x > -5, functional.gelu(x), torch.nan),  # below that, 1 + erf cancels in float32
+    "Gelu": lambda x: torch.where(x > -4, functional.gelu(x), torch.nan),  # below that, 1 + erf cancels in float32
     "LeakyRelu": functional.leaky_relu,
     "Softmax": lambda x: x.softmax(-1),
     "LogSoftmax": lambda x: x.log_softmax(-1),

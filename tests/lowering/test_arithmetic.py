@@ -94,6 +94,19 @@ def test_an_epsilon_after_a_map_is_not_lost(serve, rng, shape, then_a_map):
     assert np.median(abs(serve(logarithm, x=x) - expected).max(1)) < 0.005 * abs(expected).max()
 
 
+def test_a_table_after_a_map_follows_its_function_down_to_zero(serve):
+    x = f32(np.linspace(-1, -120, 4096).reshape(-1, 1) * np.eye(16)[0])
+    weights = expanded(snap_map(np.ones((4, 4, 1)) * [1, 0, 0, 0]).values())
+    found = serve(lambda g, x: g.Exp(g.MatMul(x, weights)), x=x)[:, 0]
+    normal = x[:, 0] > -80
+    np.testing.assert_allclose(np.log(found[normal]), x[normal, 0], atol=0.2)
+    assert not found[x[:, 0] < -110].any()
+
+
+def test_the_reciprocal_of_infinity_is_zero(serve):
+    assert serve(lambda g, x: g.Sign(g.Reciprocal(x)), x=[[np.inf, -np.inf, 3e38]]).tolist() == [[0, 0, 1]]
+
+
 def test_an_infinity_that_a_map_would_read_is_refused(serve, rng):
     x = np.where(np.arange(16) == 3, -np.inf, rng.normal(size=(2, 16)))
     with pytest.raises(icosa.IcosaError, match="an infinity that a map would read"):
