@@ -60,7 +60,8 @@ def _race(ours: Warm, theirs: dict[str, Call]) -> dict[str, Any]:
 
 
 def language_model(artifact: Path) -> list[dict[str, Any]]:
-    session, budget, results = icosa.load(artifact, "cuda"), icosa.inspect(artifact)["weights"]["bytes_read"], []
+    session, results = icosa.load(artifact, "cuda"), []
+    budget = icosa.inspect(artifact)["weights"]["bytes_by_target"]["cuda"]
     for equal, width in (("quality", models.CONTROL_WIDTH), ("bytes", equal_bytes_width(budget, 16))):
         control = nn.Step(nn.Sequential(*list(models.control(width))[:-1])).to(DEVICE, torch.bfloat16).eval()
 

@@ -59,7 +59,7 @@ def equal_bytes_width(budget: int, bits: int) -> int:
 
 
 def example(artifact: Path) -> Iterator[Row]:
-    ours, budget = _one_stream(icosa.load(artifact)), icosa.inspect(artifact)["weights"]["bytes_read"]
+    ours, budget = _one_stream(icosa.load(artifact)), icosa.bench(artifact, seconds=0).measured["bytes_read"]
     yield _against(f"The example, control of width {WIDTH}", "quality", ours, models.control(WIDTH, DEPTH), target=2)
     for bits in (8, 4):
         width = equal_bytes_width(budget, bits)

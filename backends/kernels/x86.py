@@ -132,6 +132,10 @@ class Avx2Kernel(_X86Kernel):
 
     lanes, table_size, record_size = 16, kernel.TABLE_SIZE, 64
 
+    def rows_worth_sharing(self) -> int:
+        """A quaternion map's twelve sums leave no registers for a second row."""
+        return 2 if self.components == 1 else 1
+
     def pack(self, codes: Array) -> Array:
         first, second, negative, opposed, m, shift = kernel.decode(codes)
         axes = np.stack([first.reshape(-1, 2, 8), second.reshape(-1, 2, 8)], 2).reshape(-1, 32)

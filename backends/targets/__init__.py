@@ -30,7 +30,9 @@ __all__ = [
 ]
 
 # Each architecture lists its fastest target first.
-TARGETS = {target.name: target for module in (x86, aarch64, riscv, cuda) for target in module.TARGETS}
+TARGETS: dict[str, Target] = {
+    target.name: target for module in (x86, aarch64, riscv, cuda) for target in module.TARGETS
+}
 
 
 def find_target(name: str) -> Target:
