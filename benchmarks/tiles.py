@@ -37,8 +37,8 @@ def main() -> None:
             icosa.compile(module, artifact, (x,), policy="integer")
             sessions = [with_tile(artifact, rows) for rows in TILES]
             feeds = dict.fromkeys(sessions[0].interface.inputs, x[:1].numpy())
-            seconds = race({str(rows): partial(x.run, feeds) for rows, x in zip(TILES, sessions, strict=True)})
-        print(f"{name}: " + ", ".join(f"{1e6 * seconds[str(rows)]:.0f} us with {rows}" for rows in TILES))
+            times = race({str(rows): partial(x.run, feeds) for rows, x in zip(TILES, sessions, strict=True)}, 1)
+        print(f"{name}: " + ", ".join(f"{times[str(rows)]:.0f} us with {rows}" for rows in TILES))
 
 
 if __name__ == "__main__":

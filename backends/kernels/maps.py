@@ -9,7 +9,7 @@ import numpy as np
 
 from icosa.backends.codegen.code import Memory, Value
 from icosa.backends.codegen.machine import Machine
-from icosa.geometry.icosian.alphabet import ZERO_BLOCK
+from icosa.ir.encodings import ENCODINGS
 from icosa.ir.graph import Node
 from icosa.ir.types import Array
 
@@ -63,18 +63,18 @@ def _unions(route: Array, count: int) -> list[Array]:
     return [np.unique(route[start : start + count]) for start in range(0, len(route), count)]
 
 
-def _merged(codes: Array, route: Array, count: int) -> tuple[Array, Array]:
+def _merged(codes: Array, route: Array, count: int, zero_block: int) -> tuple[Array, Array]:
     """Joins each `count` groups into one that reads all their inputs, with zero blocks where an output does not."""
     width, unions = len(codes) // len(route), _unions(route, count)
-    merged = np.full((len(unions) * count * width, max(map(len, unions))), ZERO_BLOCK, codes.dtype)
+    merged = np.full((len(unions) * count * width, max(map(len, unions))), zero_block, codes.dtype)
     routes = np.zeros((len(unions), merged.shape[1]), route.dtype)
     for number, union in enumerate(unions):
         routes[number, : len(union)] = union
         first = number * count * width
-        rows, slots = np.nonzero(codes[first : first + count * width] != ZERO_BLOCK)
+        rows, slots = np.nonzero(codes[first : first + count * width] != zero_block)
         rows += first
         merged[rows, union.searchsorted(route[rows // width, slots])] = codes[rows, slots]
-    fits = np.count_nonzero(merged != ZERO_BLOCK) == np.count_nonzero(codes != ZERO_BLOCK)
+    fits = np.count_nonzero(merged != zero_block) == np.count_nonzero(codes != zero_block)
     return (merged, routes) if fits else (codes, route)  # blocks collide if an output reads one input twice
 
 
@@ -95,7 +95,7 @@ class MapKernel(ABC):
         self.components: int = node.attributes["components"]  # 4 for a quaternion map, and 1 for a real one
         self.blocks = node.inputs[0].shape[1] // 4  # in a row of input
         self.fan_in = node.route.shape[1]
-        self.codes = node.weights.array
+        self.codes, self.zero_block = node.weights.array, ENCODINGS[node.weights.dtype].zero_block
         self.route = node.route.array if self.static else np.arange(self.fan_in)[None]
         self.outputs, self.rows, self.work = len(self.codes), node.shape[0], blocks_read(node)
         self.row_size = node.shape[1]  # the words that a row's result takes, with padding
@@ -122,13 +122,13 @@ class MapKernel(ABC):
         counts = {max(min(most, lanes // self.width), 1), *(1 << bits for bits in range(most.bit_length()))}
         count = min(sorted(counts), key=cost) if most > 1 else 1
         if count > 1:
-            self.codes, self.route = _merged(self.codes, self.route, count)
+            self.codes, self.route = _merged(self.codes, self.route, count, self.zero_block)
 
     def split_groups(self, slabs: int, width: int, run: int) -> None:
         """Makes each group `slabs` groups of `width` outputs, with whole runs of inputs. Spare blocks are zero."""
         spare_inputs, old_width = -self.route.shape[1] % run, self.width
         padding = (0, 0), (0, slabs * width - old_width), (0, spare_inputs if self.static else 0)
-        grouped = np.pad(self.codes.reshape(len(self.route), old_width, -1), padding, constant_values=ZERO_BLOCK)
+        grouped = np.pad(self.codes.reshape(len(self.route), old_width, -1), padding, constant_values=self.zero_block)
         self.codes = grouped.reshape(-1, grouped.shape[2])
         self.route = np.pad(self.route, ((0, 0), (0, spare_inputs)), constant_values=self.blocks).repeat(slabs, 0)
         self.row_size = len(self.codes) * self.components

@@ -16,7 +16,6 @@ from icosa.backends.codegen.machine import Machine
 from icosa.backends.kernels.maps import AddConstant, MapKernel, Row, Tile, divided_up, rounded_up
 from icosa.backends.kernels.pairs import ENTRY_BIAS, BlockTerms, shifted_terms, sum_blocks
 from icosa.geometry.icosian import icosians
-from icosa.geometry.icosian.alphabet import ZERO_BLOCK
 from icosa.ir.encodings import kernel
 from icosa.ir.encodings.kernel import RUN, TABLE_SIZE
 from icosa.ir.graph import Node
@@ -122,7 +121,7 @@ class PackedKernel(MapKernel):
     def _static_words(self) -> Array:
         """`[task, slots / 4, output, 4]`, so that adjacent outputs load adjacent sets of four blocks."""
         by_task = self.codes.reshape(-1, self.width, self.runs, self.slots).swapaxes(1, 2)
-        codes = self._in_whole_passes(by_task.reshape(self.tasks, self.width, self.slots), ZERO_BLOCK)
+        codes = self._in_whole_passes(by_task.reshape(self.tasks, self.width, self.slots), self.zero_block)
         skews = np.arange(self.width) % self.slots if self.skewed else np.zeros(self.width, int)
         slot_order = np.arange(self.slots) ^ skews[:, None]
         task_in_pass = np.arange(len(codes)) % self.together
@@ -132,7 +131,7 @@ class PackedKernel(MapKernel):
 
     def _dynamic_words(self) -> Array:
         """`[choice, output]`, with a last choice of zero blocks for spare slots."""
-        return self._words(np.pad(self.codes.T, ((0, 1), (0, 0)), constant_values=ZERO_BLOCK), 0)
+        return self._words(np.pad(self.codes.T, ((0, 1), (0, 0)), constant_values=self.zero_block), 0)
 
     def _words(self, codes: Array, tables: Array | int) -> Array:
         """Each block as a word. `tables` is the byte offset of its input's table."""

@@ -9,7 +9,6 @@ import numpy as np
 
 from icosa.backends.kernels.registry import kernel_for
 from icosa.backends.targets import TARGETS, Target
-from icosa.geometry.icosian.alphabet import ZERO_BLOCK
 from icosa.ir import encodings, usage
 from icosa.ir.graph import Node, Program, constant
 from icosa.ir.ops import MAPS
@@ -22,7 +21,8 @@ def _as_served(node: Node) -> Node:
         return node
     x, weights, route = node.inputs
     is_live = np.ones(weights.shape[:2], bool) if weights.data is None else weights.array.any(-1)
-    codes = constant(np.where(is_live, np.uint32(0), np.uint32(ZERO_BLOCK)), dtype=encodings.DEFAULT.dtype)
+    zero = np.uint32(encodings.DEFAULT.zero_block)
+    codes = constant(np.where(is_live, ~zero, zero), dtype=encodings.DEFAULT.dtype)
     return replace(node, op=encodings.DEFAULT.products["integer"].op, inputs=(x, codes, route))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from icosa.geometry.icosian.icosians import PHI
 from icosa.geometry.icosian.snap import GAIN_BITS, SnappedMap
 from icosa.ir import build
-from icosa.ir.encodings import cayley, encoding_of, kernel
+from icosa.ir.encodings import cayley, encoding_of
 from icosa.ir.encodings.encoding import Product
 from icosa.ir.graph import Node, constant, make
 from icosa.lowering.activations import snapped_blocks
@@ -31,7 +31,7 @@ def _table_product(product: Product, node: Node, x: Scaled, codes: Node, route: 
     halves = (x.m << shift) >> (too_large + (spare_bits - 1))
     rows = build.clamp((halves + 1) >> 1, -limit, limit)
     sums = make(product.op, rows, codes, route, **node.attributes)
-    e = offset(x.e - shift + too_large, spare_bits - kernel.OUTPUT_FRACTION_BITS)
+    e = offset(x.e - shift + too_large, spare_bits - product.fraction_bits)
     return sums, build.select(peak, e, SMALLEST)
 
 

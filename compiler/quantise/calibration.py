@@ -7,6 +7,7 @@ import numpy as np
 
 from icosa.geometry.icosian import feedback
 from icosa.geometry.icosian.snap import Snap, SnappedMap
+from icosa.ir import encodings
 from icosa.ir.graph import Node, Program, constant
 from icosa.ir.types import Array
 from icosa.measure.comparators import run_program
@@ -50,8 +51,8 @@ def _fit(
 
     before = inputs(trained)
     after = before if served is trained else inputs(served)
-    problem = feedback.least_squares(weights.array, before, after, probe.node.attributes["components"])
-    return feedback.snap_with_feedback(*problem, snap, *search)
+    refitted, hessian = feedback.least_squares(weights.array, before, after, probe.node.attributes["components"])
+    return encodings.DEFAULT.calibrated_snap(refitted, hessian, snap, *search)
 
 
 def calibrated_snaps(program: Program, snap: Snap, rows: Rows, wanted: set[Node]) -> tuple[dict[Node, SnappedMap], int]:

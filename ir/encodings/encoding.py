@@ -20,6 +20,7 @@ class Product:
     reference: Callable[[Array, Array, Array, int], Array]  # of one row; see `kernel.icosian_map` for its arguments
     largest_sum: Callable[[int], int]  # the largest magnitude of an output that sums this many blocks
     input_limit: int | None = None  # the largest magnitude of an input, if there is one
+    fraction_bits: int = 0  # with integer activations, an output is the float product times 2^fraction_bits
     parts: int = 1  # the integers that make up one output
 
 
@@ -28,12 +29,17 @@ class Encoding(ABC):
 
     dtype: ClassVar[str]  # the IR type of a tensor of codes
     bits: ClassVar[int]  # the size of a block in an artifact
+    zero_block: ClassVar[int]  # the code of four zeros, with which kernels pad
     snapped_type: ClassVar[type[SnappedMap]]  # what `snap` gives: its `values` are the weights that the codes stand for
     products: ClassVar[dict[str, Product]]  # by the form of the activations: "integer", and perhaps "icosian"
 
     @abstractmethod
     def snap(self, weights: Array, method: Snap) -> SnappedMap:
         """Encodes float `weights [outputs, inputs, 4]`."""
+
+    def calibrated_snap(self, weights: Array, hessian: Array, method: Snap, scales: int, passes: int) -> SnappedMap:
+        """A snap that keeps the map's outputs close, as `feedback.snap_with_feedback` does. By default, a plain one."""
+        return self.snap(weights, method)
 
     @abstractmethod
     def pack(self, codes: Array) -> Array:

@@ -22,7 +22,6 @@ INPUT_LIMIT = 1636  # the largest magnitude of an input
 TABLE_LIMIT = 3276  # the largest magnitude of a table entry: two inputs and their rounding
 TERM_LIMIT = 4095  # the largest magnitude of a term, before its mantissa multiplies it
 RUN = 8  # this many terms can be summed in 16 bits
-OUTPUT_FRACTION_BITS = 2  # an output is the float product times 2^OUTPUT_FRACTION_BITS
 TABLE_SIZE = 64  # the four spare entries are zero
 
 COMPONENT_SIGNS = np.array([[1, 1, 1, 1], [-1, 1, -1, 1], [-1, 1, 1, -1], [-1, -1, 1, 1]])
@@ -93,4 +92,5 @@ PRODUCT = Product(
     icosian_map,
     largest_sum=lambda fan_in: mantissa.LARGEST * TERM_LIMIT * fan_in,
     input_limit=INPUT_LIMIT,
+    fraction_bits=2,  # the mantissa is taken as 4 + m, and not as 1 + m/4
 )

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from icosa.geometry.icosian import alphabet
+from icosa.geometry.icosian import alphabet, feedback
 from icosa.geometry.icosian.alphabet import EXPONENT_AT, EXPONENT_BITS
 from icosa.geometry.icosian.snap import Snap, SnappedMap, snap_map
 from icosa.ir.encodings import cayley, kernel
@@ -17,11 +17,15 @@ from icosa.ir.encodings.encoding import Array, Encoding, Product
 class Pair(Encoding):
     dtype = "icosian"
     bits = alphabet.BITS
+    zero_block = alphabet.ZERO_BLOCK
     snapped_type = SnappedMap
     products: ClassVar[dict[str, Product]] = {"integer": kernel.PRODUCT, "icosian": cayley.PRODUCT}
 
     def snap(self, weights: Array, method: Snap) -> SnappedMap:
         return snap_map(weights, method)
+
+    def calibrated_snap(self, weights: Array, hessian: Array, method: Snap, scales: int, passes: int) -> SnappedMap:
+        return feedback.snap_with_feedback(weights, hessian, method, scales, passes)
 
     def pack(self, codes: Array) -> Array:
         """A 16-bit word of (g1, g2, m) for each block, followed by a bit plane for each bit of e."""
