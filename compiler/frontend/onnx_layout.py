@@ -227,10 +227,23 @@ def _tensor_scatter(call: Call) -> Node:
     if call.get("mode", "linear") != "linear" or axis == 0:
         raise UnsupportedError("a circular cache, or a write along the batch")
     starts = call.optional(2) or constant(np.zeros(cache.shape[0], np.int64))
-    parts = [(build.sliced(cache, 0, n, n + 1), build.sliced(rows, 0, n, n + 1)) for n in range(cache.shape[0])]
-    return build.concat(
-        [make("update", *pair, build.take(starts, np.array(n)), axis=axis) for n, pair in enumerate(parts)], 0
-    )
+    return _written_by_row(cache, rows, starts, axis)
+
+
+def _written_by_row(table: Node, rows: Node, starts: Node, axis: int) -> Node:
+    """Each row of the batch is written from its own start."""
+    written = []
+    for n in range(table.shape[0]):
+        own_table, own_rows = (build.sliced(x, 0, n, n + 1) for x in (table, rows))
+        written.append(make("update", own_table, own_rows, build.take(starts, np.array(n)), axis=axis))
+    return build.concat(written, 0)
+
+
+def _place_of_each_row(index: Node) -> Node | None:
+    """One value for each row of the batch, if `index` only broadcasts those."""
+    rows, source = index.shape[0], index.inputs[0] if index.op == "broadcast" else index
+    has_one_a_row = len(source.shape) == len(index.shape) and source.size == source.shape[0] == rows
+    return build.reshape(source, rows) if has_one_a_row else None
 
 
 def _one_hot(index: Node, depth: int, axis: int, negative_from_end: bool = True) -> Node:
@@ -257,6 +270,8 @@ def _scatter_elements(call: Call) -> Node:
         raise UnsupportedError("a reduction, or indices that do not span the other axes")
     if index.shape[axis] == 1 and (place := build.single_value(index)):
         return make("update", x, updates, place, axis=axis)
+    if index.shape[axis] == 1 and axis > 0 and x.shape[0] <= _MOST_WRITES and (places := _place_of_each_row(index)):
+        return _written_by_row(x, updates, places, axis)
     # The last update of each place, counted from 1, or 0 where there is none.
     hits = _one_hot(index, x.shape[axis], axis)
     order = np.arange(1, index.shape[axis] + 1).reshape(-1, *(1,) * (len(x.shape) - axis - 1))

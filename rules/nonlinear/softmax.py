@@ -22,6 +22,7 @@ from icosa.rules.sums import elements
 type Curves = dict[Node, Array]  # a node's values as each earlier node is swept, and the others are held
 TRAINING = "training"  # the stage of a program that lists every value as an output
 _ORIGINS = 4  # the most swept nodes that one value is followed for
+_GATHERING = ("concat", "update", "carry", "end_loop", "after", "opaque")  # their result may hold any operand
 _NEARBY = 8  # ops searched for a state
 _EPSILON = 1e-2  # a term with no larger factor than this only guards against zero
 
@@ -68,8 +69,8 @@ def _followed(node: Node, curves: Mapping[Node, Curves]) -> Curves:
         return curves[first]
     if node.op in ("take", "take_along") and first.data is not None and first.size:
         return {origin: _read_from_table(node, index) for origin, index in curves[node.inputs[1]].items()}
-    if node.rearranges or node.op in ("take", "take_along", "concat", "reduce_max", "opaque"):
-        moved = node.inputs if node.op in ("concat", "opaque") else [first]
+    if node.rearranges or node.op in ("take", "take_along", "reduce_max", *_GATHERING):
+        moved = node.inputs if node.op in _GATHERING else [first]
         found = [curve for x in moved for curve in curves.get(x, {}).values()]
         # These are other elements than their operand's, so they are swept apart from it.
         return {node: _typed(node, max(found, key=growth.is_power))} if found else {}
@@ -124,7 +125,8 @@ class _Sweeps:
             return False
         pending, seen = [(terms, elements.summed_from(total, np.arange(1))[0])], {terms}
         for node, places in pending:
-            if node in self.of_exponentials[node]:
+            joins_state = node.op == "select" and any(x in self.program.states for x in node.inputs)
+            if joins_state or node in self.of_exponentials[node]:  # a state holds the terms of earlier steps
                 return False
             for x in set(node.inputs) & self.of_exponentials.keys() - seen:
                 own = places if node.op == "reshape" else elements.broadcast_from(x, node, places)
@@ -163,7 +165,8 @@ class _Sweeps:
         if len(terms) != 1:
             return bool(terms) and node not in self.sources
         other = node.inputs[terms[0] is node.inputs[0]]
-        return any(x in self.program.states for x in ancestors([other], limit=_NEARBY))  # a running total
+        nearby = ancestors([other], limit=_NEARBY)
+        return any(x in self.program.states or x.op == "carry" for x in nearby)  # a running total
 
     def _keeps_exponentials(self, node: Node) -> bool:
         """A factor or a mask does. Another function of the same input, or another term, makes something else."""

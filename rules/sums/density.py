@@ -44,9 +44,12 @@ def _behind(node: Node) -> Iterator[Node]:
         yield node
         variables = [x for x in node.inputs if x.op != CONST]
         scales = node.op in ("mul", "neg", "to_float") or (node.op == "div" and node.inputs[1].op == CONST)
-        if not (node.rearranges or (scales and len(variables) == 1)):
+        if node.op == "update" and node.inputs[1].shape[node.attributes["axis"]] == 1:
+            node = node.inputs[1]  # the row that is written, which any of the table's may be
+        elif node.rearranges or (scales and len(variables) == 1):
+            node = node.inputs[0] if node.rearranges else variables[0]
+        else:
             return
-        node = node.inputs[0] if node.rearranges else variables[0]
 
 
 def _origin(node: Node) -> tuple[Node, Array]:

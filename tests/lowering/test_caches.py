@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import Graph, assert_backends_agree, served
+from support import Graph, assert_backends_agree, broken_rules, run_onnx, served
 
 import icosa
 from icosa.backends import targets
@@ -115,3 +115,23 @@ def test_a_write_that_may_leave_its_tensor_is_refused():
         verify_served(parse_program(text.replace("[0,5]", "[0,6]")))
     with pytest.raises(icosa.IcosaError, match="nothing feeds state cache"):
         parse_program(text.replace("next_cache", "y"))
+
+
+@pytest.mark.parametrize("write", [by_scatter_nd, by_scatter_elements, by_where, by_tensor_scatter])
+def test_a_softmax_is_found_across_a_write(tmp_path, write):
+    g = Graph()
+    x, cache = g.input("x", WIDTH, batch=1), g.input("cache", 4, WIDTH, batch=1)
+    written = write(g, cache, g.Exp(x), g.input("at", dtype=np.int64, batch=1), 4)
+    model = g.save(tmp_path / "m.onnx", g.Div(written, g.ReduceSum(written, [1])), next_cache=written)
+    assert broken_rules(icosa.lint(model)) == ["softmax"]
+
+
+def test_each_row_of_a_batch_has_its_own_place(tmp_path, rng):
+    g = Graph()
+    x, table, at = g.input("x", 1, WIDTH), g.input("table", 9, WIDTH), g.input("at", 1, 1, dtype=np.int64)
+    model = g.save(tmp_path / "m.onnx", g.ScatterElements(table, g.Expand(at, [1, 1, WIDTH]), x, axis=1))
+    x, table = (rng.normal(size=(3, rows, WIDTH)).astype("f") for rows in (1, 9))
+    feeds = {"x": x, "table": table, "at": np.int64([8, 2, 0]).reshape(3, 1, 1)}
+    np.testing.assert_array_equal(
+        icosa.load(served(tmp_path / "m.icosa", model)).run(feeds)["y"], run_onnx(model, feeds)["y"]
+    )
