@@ -22,7 +22,7 @@ from icosa.ir.errors import IcosaError, printable
 if TYPE_CHECKING:
     from rich.status import Status
 
-    from icosa.reports.verdicts import Report
+    from icosa.reports.report import Report
 
 _SETTINGS: dict[str, Any] = {"no_args_is_help": True, "add_completion": False, "rich_markup_mode": None}
 app = typer.Typer(
@@ -136,7 +136,7 @@ def compile_(
 
     It checks the rules, lowers to integers and measures the export gap.
     """
-    from icosa.reports.verdicts import RuleError
+    from icosa.reports.report import RuleError
 
     options: dict[str, Any] = {"data": data, "sheet": sheet, "policy": policy, "strict": strict, "snap": snap}
     options |= {"calibration": calibration, "fresh": fresh, "mantissa_bits": mantissa_bits, "activations": activations}
@@ -223,7 +223,7 @@ def parity(
 @app.command(epilog="Example: icosa inspect model.icosa --format json")
 def inspect(artifact: ArtifactPath, style: Style = Format.TEXT) -> None:
     """Verify an artifact and print what it records."""
-    from icosa.reports.verdicts import manifest_text
+    from icosa.reports.compile_report import manifest_text
 
     manifest = icosa.inspect(artifact)
     print(json.dumps(manifest, indent=2) if style == Format.JSON else manifest_text(manifest))

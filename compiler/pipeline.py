@@ -32,7 +32,7 @@ def _verified(program: Program) -> Program:
 
 
 class Pipeline:
-    """Each stage is computed when first asked for. `shapes` fixes dynamic axes; None stands sizes in for them."""
+    """Computes each stage on first use. `shapes` fixes dynamic axes; with None, they get default sizes."""
 
     def __init__(self, source: Source, shapes: Mapping[str, Shape] | None = None) -> None:
         self.source, self.shapes = source, shapes
@@ -62,8 +62,8 @@ class Pipeline:
 
     @property
     def map_weights(self) -> list[Node]:
-        """Those that maps share are listed once."""
-        return list(dict.fromkeys(node.inputs[1] for node in self.recognised.nodes if node.op == "quaternion_map"))
+        """The weights of every map. Shared weights are listed once."""
+        return list(dict.fromkeys(node.weights for node in self.recognised.nodes if node.op == "quaternion_map"))
 
     @property
     def judged(self) -> Program:
@@ -78,10 +78,10 @@ class Pipeline:
             yield from density.findings(self.imported, threshold)
             yield from serving.served_primitives(self.imported)
         else:
-            narrow = threshold.terms < EXACT_TERMS  # then stages that would stay exact must be seen as maps too
-            yield from density.findings(
-                recognise(self.simplified, int(threshold.terms)) if narrow else self.recognised, threshold
-            )
+            if threshold.terms < EXACT_TERMS:  # so strict a policy must also see the small stages that stay exact
+                yield from density.findings(recognise(self.simplified, int(threshold.terms)), threshold)
+            else:
+                yield from density.findings(self.recognised, threshold)
             for node in lookups(self.simplified):
                 if node.inputs[0].shape[-1] > threshold.terms:
                     yield Finding("dense-kernel", "a read by index is computed as a one-hot product", (node.location,))
@@ -120,4 +120,6 @@ class Pipeline:
             raise IcosaError(f"there is no pass {name!r}: choose from {', '.join(PASSES)} or {SCHEDULE}")
         if name == "lower":
             return self.lowered(self.snaps(Snap())).program
-        return self.imported if name == "import" else self.simplified if name == "simplify" else self.recognised
+        if name == "recognise":
+            return self.recognised
+        return self.simplified if name == "simplify" else self.imported

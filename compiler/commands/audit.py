@@ -10,7 +10,7 @@ from icosa.backends.targets import nvidia
 from icosa.ir.artifact import files
 from icosa.ir.artifact.container import Artifact, is_artifact
 from icosa.ir.errors import IcosaError
-from icosa.reports.verdicts import AuditReport
+from icosa.reports.audit_report import AuditReport
 from icosa.serving.machine_code import allowed_target, audit_code
 
 _ONNX_START = b"\x08"  # the field that holds its IR version

@@ -13,7 +13,8 @@ from icosa.ir.artifact.files import PathLike
 from icosa.ir.errors import IcosaError
 from icosa.ir.ports import Port
 from icosa.ir.types import Array
-from icosa.reports.verdicts import Report, counted
+from icosa.reports.formatting import counted
+from icosa.reports.report import Report
 from icosa.serving.session import SaturationWarning, Session, load
 
 MAX_STREAMS = 1 << 16

@@ -1,8 +1,7 @@
-"""The verbs that compile a float model, and draft the sheet for that."""
+"""`icosa compile`: checks the rules, snaps and lowers, measures the export gap, and writes the artifact."""
 
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -10,115 +9,56 @@ from typing import Any
 import numpy as np
 
 from icosa.commands import outputs
+from icosa.commands.compile_options import Datasets, Options, choose_snap, load_datasets, load_tokenizer
 from icosa.commands.lint import MODEL_RULES, listed
 from icosa.frontend.source import open_source
-from icosa.geometry.icosian import alphabet
-from icosa.geometry.icosian.snap import Snap, SnappedMap
+from icosa.geometry.icosian.snap import SnappedMap
 from icosa.ir import usage
 from icosa.ir.artifact import files
 from icosa.ir.artifact.container import TOKENIZER, Artifact
 from icosa.ir.errors import IcosaError
 from icosa.ir.graph import Node, Program
-from icosa.ir.ops import MAPS
-from icosa.ir.ports import Interface, Port
-from icosa.lowering.maps import ACTIVATIONS
+from icosa.ir.ports import Interface
+from icosa.ir.types import Array
+from icosa.lowering.lower import Lowered
 from icosa.measure import comparators, gap, made_up
 from icosa.measure.kinds import output_kinds
 from icosa.measure.layers import Probed
 from icosa.measure.rows import Data, DataLike
 from icosa.pipeline import Pipeline
 from icosa.quantise import calibration as snapping
-from icosa.reports.verdicts import CompileReport, LintReport, RuleError
+from icosa.reports.compile_report import CompileReport
+from icosa.reports.lint_report import LintReport
+from icosa.reports.manifest import artifact_status, describe_interface, describe_maps
+from icosa.reports.report import RuleError
 from icosa.rules import sheet as sheets
 from icosa.rules.catalogue import ERROR, RULES
 from icosa.rules.findings import Finding
-from icosa.rules.policy import refuses, status
+from icosa.rules.policy import refuses
 from icosa.rules.policy_file import load_policy
 from icosa.serving.machine_code import check_backend
 from icosa.serving.session import Session, describe
-from icosa.serving.text import Text
 
 
-def _check_output(output: files.PathLike, inputs: list[Any], force: bool) -> None:
-    """Refuses a wrong path before the work starts. A file named as an artifact is judged when it is to be replaced."""
-    outputs.check_place(output, inputs)
-    if Path(output).suffix.lower() != ".icosa":
-        outputs.check_kind(output, outputs.ARTIFACT, force)
+@dataclass(frozen=True)
+class _Quantised:
+    """The integer program, and the snapped weights that it was lowered from."""
+
+    snaps: dict[Node, SnappedMap]
+    lowered: Lowered
+    held_out: Data | None  # the rows that calibration left for measuring
+    calibration: dict[str, Any] | None = None  # the manifest's record of it
 
 
-def _chosen_snap(method: str, mantissa_bits: int, activations: str) -> Snap:
-    if activations not in ACTIVATIONS:
-        raise IcosaError(f"activations are {' or '.join(ACTIVATIONS)}, not {activations!r}")
-    try:
-        return Snap(method, mantissa_bits)
-    except ValueError as error:
-        raise IcosaError(str(error)) from None
+@dataclass(frozen=True)
+class _Measured:
+    """How far the machine code is from the float model, as the manifest records it."""
 
-
-def _load(given: DataLike | None, sheet: sheets.Sheet | None, role: str, text: Text) -> Data | None:
-    """The data given, or else the file that the sheet names for that role."""
-    source = sheet.data_file(role) if given is None and sheet else given
-    return (
-        None
-        if source is None or (isinstance(source, str) and source in (sheets.SPLIT, sheets.NONE))
-        else Data.load(source, text)
-    )
-
-
-def _tokenizer(model: Any, path: files.PathLike | None) -> Text:
-    """The file given, or else one in the model's folder."""
-    if path is None and isinstance(model, str | os.PathLike) and Path(model, TOKENIZER).is_file():
-        path = Path(model, TOKENIZER)
-    text = Text(np.frombuffer(files.read_text(path).encode(), np.uint8) if path else None)
-    _ = text.tokenizer  # a file that is no tokenizer is refused now, and not at serving
-    return text
-
-
-def _sheet_findings(sheet: sheets.Sheet | None, model_hash: str, data: Data | None) -> Iterator[Finding]:
-    if not sheet:
-        yield Finding("no-sheet", "no sheet registers this experiment")
-        return
-    yield from sheet.findings(model_hash, data.sha256() if data else None)
-    if not data:
-        yield Finding("sheet-incomplete", "there is no data, so the export gap is not measured")
-
-
-def _measure(pipeline: Pipeline, program: Program, session: Session, data: Data) -> dict[str, Any]:
-    """The gap of the real machine code."""
-    rows, earlier = data.rows(session.interface), session.saturated
-    served = session.advance(rows.inputs, rows.steps, rows.streams)
-    trained, comparator = comparators.run_source(pipeline, program, rows)
-    figures = gap.compare(session.interface, rows, trained, served, output_kinds(pipeline.recognised))
-    return figures | comparator | {"saturated": session.saturated - earlier}
-
-
-def _status(judged: list[Finding], is_measured: bool) -> str:
-    """An artifact with no measured gap is never `released` or a `candidate`."""
-    found = status(judged)
-    return found if is_measured or found in ("refused", "waived") else "unmeasured"
-
-
-def _describe_program(program: Program, snaps: Mapping[Node, SnappedMap], options: dict[str, Any]) -> dict[str, Any]:
-    def ports(group: Mapping[str, Port]) -> dict[str, Any]:
-        return {
-            name: {"shape": list(x.node.shape), "type": "float" if x.is_float else "integer"}
-            for name, x in group.items()
-        }
-
-    interface = Interface.of(program)
-    snapped = [
-        {"weights": sheets.array_hash(x.array), "codes": sheets.array_hash(snap.codes)} for x, snap in snaps.items()
-    ]
-    sizes = {
-        "count": sum(node.op in MAPS for node in program.nodes),
-        "blocks": sum(x.codes.size for x in snaps.values()),
-    }
-    return {
-        "inputs": ports(interface.inputs),
-        "outputs": ports(interface.outputs),
-        "states": ports(interface.states),
-        "maps": sizes | {"bits_per_block": alphabet.BITS, **options, "snapped": snapped},
-    }
+    export_gap: dict[str, Any] | None
+    fresh_gap: dict[str, Any] | None
+    made_up_check: made_up.Check | None  # stands in for both when there is no data
+    gaps: list[dict[str, Any]]  # each approximation, with its cost if there are held-out rows
+    findings: list[Finding]
 
 
 def compile(
@@ -149,115 +89,182 @@ def compile(
     "split", the default for the nearest snap, which sets a quarter of `data` aside for it. `trust` allows a `.pt2`
     file, which can run code. `force` lets the artifact replace a file that is not one.
     """
-    rules, method = load_policy(policy, strict, listed(waive)), _chosen_snap(snap, mantissa_bits, activations)
+    rules = load_policy(policy, strict, listed(waive))
+    method = choose_snap(snap, mantissa_bits, activations)
     _check_output(output, [model, data, calibration, fresh, tokenizer, sheet, policy], force)
     check_backend(backend)
-    registered = sheets.Sheet.load(sheet) if sheet else None
-    text = _tokenizer(model, tokenizer)
-    roles = {"evaluation": data, "calibration": calibration, "fresh": fresh}
-    held_out, seen, unseen = (_load(given, registered, role, text) for role, given in roles.items())
-    if calibration is None:
-        splits = snap == "nearest" and not (registered and registered.fields["data.calibration"] == sheets.NONE)
-    else:
-        splits = isinstance(calibration, str) and calibration == sheets.SPLIT
+    options = Options(
+        policy=rules,
+        strict=strict,
+        sheet=sheets.Sheet.load(sheet) if sheet else None,
+        text=load_tokenizer(model, tokenizer),
+        snap=method,
+        activations=activations,
+        backend=backend,
+    )
+    datasets = load_datasets(options, data, calibration, fresh)
 
     progress("importing the model")
-    shapes = next((part.shapes for part in (held_out, seen, unseen) if part), {})
-    pipeline = Pipeline(open_source(model, example_inputs, factory, trust), shapes)
+    pipeline = Pipeline(open_source(model, example_inputs, factory, trust), datasets.shapes)
     pipeline.require_weights()
+
     progress("checking the rules")
     model_hash = sheets.weights_hash(pipeline.recognised)
-    findings = [*pipeline.findings(rules), *_sheet_findings(registered, model_hash, held_out)]
-    if refuses(rules.judge(findings)):
-        raise RuleError(LintReport(rules.name, rules.judge(findings, MODEL_RULES), pipeline.judged))
-    if strict and not (held_out or unseen):
-        message = "there is no data, so the artifact would be unmeasured, which --strict refuses"
-        raise RuleError(LintReport(rules.name, [Finding("few-rows", message, severity=ERROR)], pipeline.judged))
+    findings = _check_rules(pipeline, model_hash, datasets, options)
 
     progress("snapping and lowering")
-    snaps = pipeline.snaps(method)
-    lowered = pipeline.lowered(snaps, activations)
-    interface, inexact, calibrated = Interface.of(lowered.program), snapping.off_the_lattice(snaps), None
-    comparators.takes_batches(pipeline, lowered.program)
-    comparators.check_import(pipeline)
-    if inexact and (whole := seen or (held_out if splits else None)):
-        seen, held_out = (seen, held_out) if seen else whole.split(interface)
-        if seen:
-            progress("calibrating the snap")
-            fitted, count = snapping.calibrated_snaps(pipeline.recognised, method, seen.rows(interface), inexact)
-            snaps |= fitted
-            lowered = pipeline.lowered(snaps, activations)
-            calibrated = {"rows": count, "sha256": whole.sha256(), "split": seen is not whole}
-            if seen is whole and any(seen.overlaps(part, interface) for part in (held_out, unseen) if part):
-                raise IcosaError("calibration rows are among the held-out rows: keep them apart, or give only --data")
+    quantised = _quantise(pipeline, datasets, options)
+    quantised = _calibrate(pipeline, quantised, datasets, options, progress)
 
     progress("building the machine code, and measuring the export gap")
-    multiplier = {"multiplier": "multiplier-at-serving" not in rules.severities}
-    session = Session(Artifact(lowered.program, multiplier), backend)  # it is audited as it is built
-    bar, gaps = registered.bar if registered else rules.bar, lowered.gaps
-    measured = {
-        name: part and _measure(pipeline, lowered.program, session, part)
-        for name, part in (("export_gap", held_out), ("fresh_gap", unseen))
-    }
-    findings += [finding for part in measured.values() if part for finding in gap.findings(part, bar)]
-    check = None if held_out or unseen else made_up.check(pipeline, snaps, activations, session)
-    findings += check.findings if check else []
-    if held_out and gaps:
-        probed = Probed(pipeline.recognised, snaps, activations, backend)
-        gaps = probed.costed_gaps(probed.run(probed.sample(held_out.rows(interface))))
+    measured = _measure(pipeline, quantised, datasets.fresh, options)
 
-    judged = rules.judge(findings, RULES)
-    manifest = {
+    findings = rules.judge([*findings, *measured.findings], RULES)
+    manifest = _manifest(pipeline, model_hash, quantised, measured, findings, options)
+    artifact = Artifact(quantised.lowered.program, manifest, _extra_arrays(quantised, options))
+    return _write(artifact, findings, output, force)
+
+
+def _check_output(output: files.PathLike, inputs: list[Any], force: bool) -> None:
+    """Refuses a wrong path before the work starts. A file named as an artifact is judged when it is to be replaced."""
+    outputs.check_place(output, inputs)
+    if Path(output).suffix.lower() != ".icosa":
+        outputs.check_kind(output, outputs.ARTIFACT, force)
+
+
+def _sheet_findings(sheet: sheets.Sheet | None, model_hash: str, data: Data | None) -> Iterator[Finding]:
+    if not sheet:
+        yield Finding("no-sheet", "no sheet registers this experiment")
+        return
+    yield from sheet.findings(model_hash, data.sha256() if data else None)
+    if not data:
+        yield Finding("sheet-incomplete", "there is no data, so the export gap is not measured")
+
+
+def _check_rules(pipeline: Pipeline, model_hash: str, datasets: Datasets, options: Options) -> list[Finding]:
+    """Raises if the model can be refused before any lowering. Otherwise returns its findings, not yet judged."""
+    policy = options.policy
+    findings = [*pipeline.findings(policy), *_sheet_findings(options.sheet, model_hash, datasets.held_out)]
+    if refuses(policy.judge(findings)):
+        raise RuleError(LintReport(policy.name, policy.judge(findings, MODEL_RULES), pipeline.judged))
+    if options.strict and not datasets.can_measure:
+        message = "there is no data, so the artifact would be unmeasured, which --strict refuses"
+        raise RuleError(LintReport(policy.name, [Finding("few-rows", message, severity=ERROR)], pipeline.judged))
+    return findings
+
+
+def _quantise(pipeline: Pipeline, datasets: Datasets, options: Options) -> _Quantised:
+    """Snaps each block of weights by itself, lowers to integers, and checks the import against the source."""
+    snaps = pipeline.snaps(options.snap)
+    lowered = pipeline.lowered(snaps, options.activations)
+    comparators.takes_batches(pipeline, lowered.program)
+    comparators.check_import(pipeline)
+    return _Quantised(snaps, lowered, datasets.held_out)
+
+
+def _calibrate(
+    pipeline: Pipeline, plain: _Quantised, datasets: Datasets, options: Options, progress: Callable[[str], object]
+) -> _Quantised:
+    """Fits the snap to data and lowers again. It does nothing if there is no data, or no weight was moved."""
+    inexact = snapping.off_the_lattice(plain.snaps)
+    source = datasets.calibration or (datasets.held_out if datasets.may_split else None)
+    if not inexact or not source:
+        return plain
+
+    interface = Interface.of(plain.lowered.program)
+    is_split = source is not datasets.calibration
+    seen, held_out = source.split(interface) if is_split else (source, datasets.held_out)
+    if not seen:  # too few rows to spare any
+        return _Quantised(plain.snaps, plain.lowered, held_out)
+
+    progress("calibrating the snap")
+    fitted, row_count = snapping.calibrated_snaps(pipeline.recognised, options.snap, seen.rows(interface), inexact)
+    snaps = plain.snaps | fitted
+    lowered = pipeline.lowered(snaps, options.activations)
+    if not is_split and any(seen.overlaps(part, interface) for part in (held_out, datasets.fresh) if part):
+        raise IcosaError("calibration rows are among the held-out rows: keep them apart, or give only --data")
+    return _Quantised(snaps, lowered, held_out, {"rows": row_count, "sha256": source.sha256(), "split": is_split})
+
+
+def _measure_gap(pipeline: Pipeline, program: Program, session: Session, data: Data) -> dict[str, Any]:
+    """Runs the machine code and the float model on the same rows, and compares their outputs."""
+    rows = data.rows(session.interface)
+    saturated_before = session.saturated
+    served = session.advance(rows.inputs, rows.steps, rows.streams)
+    trained, comparator = comparators.run_source(pipeline, program, rows)
+    figures = gap.compare(session.interface, rows, trained, served, output_kinds(pipeline.recognised))
+    return figures | comparator | {"saturated": session.saturated - saturated_before}
+
+
+def _measure(pipeline: Pipeline, quantised: _Quantised, fresh: Data | None, options: Options) -> _Measured:
+    """Builds and audits the machine code, and holds its gap to the bar."""
+    program, held_out = quantised.lowered.program, quantised.held_out
+    session = Session(Artifact(program, {"multiplier": options.allows_multiplier}), options.backend)
+    gaps = quantised.lowered.gaps
+    if not held_out and not fresh:
+        check = made_up.check(pipeline, quantised.snaps, options.activations, session)
+        return _Measured(None, None, check, gaps, check.findings)
+
+    export_gap = _measure_gap(pipeline, program, session, held_out) if held_out else None
+    fresh_gap = _measure_gap(pipeline, program, session, fresh) if fresh else None
+    findings: list[Finding] = []
+    for figures in filter(None, (export_gap, fresh_gap)):
+        findings += gap.findings(figures, options.bar)
+    if held_out and gaps:
+        probed = Probed(pipeline.recognised, quantised.snaps, options.activations, options.backend)
+        sample = probed.sample(held_out.rows(session.interface))
+        gaps = probed.costed_gaps(probed.run(sample))
+    return _Measured(export_gap, fresh_gap, None, gaps, findings)
+
+
+def _manifest(
+    pipeline: Pipeline,
+    model_hash: str,
+    quantised: _Quantised,
+    measured: _Measured,
+    findings: list[Finding],
+    options: Options,
+) -> dict[str, Any]:
+    program, check = quantised.lowered.program, measured.made_up_check
+    return {
         "icosa": version("icosa"),
-        "status": _status(judged, is_measured=check is None),
+        "status": artifact_status(findings, is_measured=check is None),
         "source_sha256": model_hash,
-        "policy": rules.name,
-        "decisions": rules.decisions,
-        "settings": rules.settings,
-        **multiplier,
-        "findings": [finding.to_json() for finding in judged],
-        "sheet": registered.record() if registered else None,
-        **_describe_program(lowered.program, snaps, {"snap": asdict(method), "activations": activations}),
-        "weights": usage.weight_counts(pipeline.recognised) | {"bytes_read": usage.byte_counts(lowered.program)[0]},
-        "calibration": calibrated,
-        "bar": bar,
-        **measured,
-        "made_up_check": check and check.record,
-        "gaps": gaps,
+        "policy": options.policy.name,
+        "decisions": options.policy.decisions,
+        "settings": options.policy.settings,
+        "multiplier": options.allows_multiplier,
+        "findings": [finding.to_json() for finding in findings],
+        "sheet": options.sheet.record() if options.sheet else None,
+        **describe_interface(Interface.of(program)),
+        "maps": describe_maps(program, quantised.snaps, options.snap, options.activations),
+        "weights": usage.weight_counts(pipeline.recognised) | {"bytes_read": usage.byte_counts(program)[0]},
+        "calibration": quantised.calibration,
+        "bar": options.bar,
+        "export_gap": measured.export_gap,
+        "fresh_gap": measured.fresh_gap,
+        "made_up_check": check.record if check else None,
+        "gaps": measured.gaps,
     }
-    scales = {
-        sheets.array_hash(x.array): np.stack([snap.exponents, snap.gains]).astype(np.int16) for x, snap in snaps.items()
+
+
+def _extra_arrays(quantised: _Quantised, options: Options) -> dict[str, Array]:
+    """What the artifact carries beside its program: each map's scales, under its weights' hash, and the tokenizer."""
+    arrays: dict[str, Array] = {
+        sheets.array_hash(weights.array): np.stack([snapped.exponents, snapped.gains]).astype(np.int16)
+        for weights, snapped in quantised.snaps.items()
     }
-    artifact = Artifact(lowered.program, manifest, scales | ({} if text.stored is None else {TOKENIZER: text.stored}))
+    if options.text.stored is not None:
+        arrays[TOKENIZER] = options.text.stored
+    return arrays
+
+
+def _write(artifact: Artifact, findings: list[Finding], output: files.PathLike, force: bool) -> CompileReport:
+    """Writes the artifact, unless a finding refuses it."""
     content = artifact.to_bytes()
-    report = CompileReport(judged, describe(artifact, len(content)))
+    report = CompileReport(findings, describe(artifact, len(content)))
     if not report.ok:
         raise RuleError(report)
     outputs.check_kind(output, outputs.ARTIFACT, force)
     files.write_atomically(output, content)
     return report
-
-
-def draft_sheet(
-    model: Any,
-    output: files.PathLike,
-    example_inputs: Any = None,
-    *,
-    data: DataLike | None = None,
-    factory: str | None = None,
-    trust: bool = False,
-    force: bool = False,
-) -> None:
-    """Writes a sheet that `compile` accepts as it stands, as a candidate. It replaces a file only with `force`."""
-    outputs.check_place(output, [model, data])
-    outputs.check_kind(output, outputs.DRAFT, force)
-    held_out = Data.load(data, Text()) if data is not None else None
-    pipeline = Pipeline(open_source(model, example_inputs, factory, trust), (held_out and held_out.shapes) or None)
-    fields = {"model.sha256": sheets.weights_hash(pipeline.recognised)}
-    if held_out:
-        fields["data.evaluation_sha256"] = held_out.sha256()
-    if isinstance(data, str | os.PathLike):
-        path, folder = Path(data).resolve(), Path(output).resolve().parent
-        same_drive = path.anchor == folder.anchor  # on Windows, no relative path leads to another
-        fields["data.evaluation"] = (path.relative_to(folder, walk_up=True) if same_drive else path).as_posix()
-    files.write_atomically(output, sheets.draft(fields).encode(errors="replace"))

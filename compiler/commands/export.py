@@ -12,7 +12,8 @@ from icosa.commands import outputs
 from icosa.ir.artifact import files
 from icosa.ir.artifact.container import Artifact
 from icosa.ir.errors import IcosaError, printable
-from icosa.reports.verdicts import AuditReport, RuleError
+from icosa.reports.audit_report import AuditReport
+from icosa.reports.report import RuleError
 from icosa.serving.machine_code import audit_code
 
 FORMS = ("onnx", "object", "ptx", "cubin")

@@ -1,31 +1,28 @@
-"""The verbs that only read a float model.
+"""`icosa lint`: reports every rule that a model breaks.
 
 A model is an `.onnx`, `.pt2` or IR text file, a checkpoint folder, weights with a `factory`, or a `torch.nn.Module`
 with `example_inputs`. A `.pt2` file can run code as it is loaded, so it needs `trust`.
 """
 
-import os
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from icosa.frontend.source import open_source
 from icosa.ir.artifact import files
-from icosa.ir.artifact.container import Artifact, is_artifact
-from icosa.ir.errors import IcosaError
-from icosa.ir.graph import Program
-from icosa.ir.text import print_program
-from icosa.pipeline import SCHEDULE, Pipeline
-from icosa.reports.verdicts import LintReport
+from icosa.pipeline import Pipeline
+from icosa.reports.lint_report import LintReport
 from icosa.rules import sheet as sheets
 from icosa.rules.catalogue import RULES
 from icosa.rules.policy_file import load_policy
 
-MODEL_RULES = [rule.name for rule in RULES.values() if rule.decision != "D37"]
+MODEL_RULES = [rule.name for rule in RULES.values() if rule.decision != "D37"]  # all but the rules on sheets and gaps
 
 
 def listed(value: str | Iterable[str], separator: str | None = None) -> list[str]:
-    return list(value) if not isinstance(value, str) else value.split(separator) if separator else [value]
+    """An option that may be given as one string or as several."""
+    if not isinstance(value, str):
+        return list(value)
+    return value.split(separator) if separator else [value]
 
 
 def lint(
@@ -48,38 +45,3 @@ def lint(
     if registered:
         findings += registered.findings(sheets.weights_hash(pipeline.judged), None)
     return LintReport(rules.name, rules.judge(findings, MODEL_RULES), pipeline.judged)
-
-
-def _schedule(program: Program, target: str | None) -> str:
-    from icosa.backends import targets
-    from icosa.backends.schedule.text import print_schedule
-
-    chosen = targets.find_target(target) if target else targets.host_targets()[0]
-    return print_schedule(targets.planned(program, chosen), chosen.name)
-
-
-def show_ir(
-    model: Any,
-    example_inputs: Any = None,
-    *,
-    after: str | None = None,
-    target: str | None = None,
-    factory: str | None = None,
-    trust: bool = False,
-) -> str:
-    """The IR after a pass: by default `recognise`, which has one line a map. An artifact shows its served program.
-
-    After `schedule`, it gives the steps of the machine code for `target`, or for this CPU.
-    """
-    if target and after != SCHEDULE:
-        raise IcosaError(f"only the schedule depends on a target: ask for the IR after {SCHEDULE}")
-    if isinstance(model, str | os.PathLike) and (Path(model).suffix.lower() == ".icosa" or is_artifact(model)):
-        if after not in (None, "lower", SCHEDULE):
-            raise IcosaError("an artifact holds only the served program: give the model to see an earlier pass")
-        artifact = Artifact.load(model)
-        return _schedule(artifact.program, target) if after == SCHEDULE else artifact.text
-    pipeline = Pipeline(open_source(model, example_inputs, factory, trust))
-    if after == SCHEDULE:
-        return _schedule(pipeline.after("lower"), target)
-    as_given = "import" if isinstance(pipeline.source.model, Program) else "recognise"
-    return print_program(pipeline.after(after or as_given))

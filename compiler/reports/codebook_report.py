@@ -10,7 +10,8 @@ import numpy as np
 from icosa.geometry.codebooks import uniformity
 from icosa.ir.errors import printable
 from icosa.ir.types import Array
-from icosa.reports.verdicts import Report, counted, table_lines
+from icosa.reports.formatting import counted, table_lines
+from icosa.reports.report import Report
 from icosa.rules.findings import Finding
 
 _INK, _PAIRED, _UNPAIRED, _GREY = "#1c2330", "#2a6fbb", "#e08a1e", "#8a8f99"

@@ -6,7 +6,9 @@ from html import escape
 from typing import Any
 
 from icosa.ir.errors import printable
-from icosa.reports.verdicts import Report, comparator_lines, is_understated, table_lines
+from icosa.reports.formatting import table_lines
+from icosa.reports.gap_text import comparator_lines, is_understated
+from icosa.reports.report import Report
 from icosa.rules.findings import Finding
 
 PARTS = ("weight_rounding", "kernel", "end_to_end")

@@ -12,7 +12,8 @@ from icosa.backends.runtime.engine import Engine
 from icosa.backends.targets import PTX, Target, nvidia
 from icosa.ir.artifact.container import Artifact
 from icosa.ir.errors import IcosaError
-from icosa.reports.verdicts import AuditReport, RuleError
+from icosa.reports.audit_report import AuditReport
+from icosa.reports.report import RuleError
 
 if TYPE_CHECKING:
     from icosa.runtime_cuda.driver import Device

@@ -19,7 +19,7 @@ from icosa.frontend.locations import users_frame
 from icosa.ir.artifact import files
 from icosa.ir.graph import at
 from icosa.ir.types import Location
-from icosa.reports.verdicts import TrainingReport
+from icosa.reports.training_report import TrainingReport
 from icosa.rules import sheet
 from icosa.rules.findings import Finding
 from icosa.rules.nonlinear import functions

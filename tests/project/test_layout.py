@@ -36,6 +36,13 @@ def test_imports_run_one_way(folder):
     assert {module.partition(".")[0] for module in modules}.isdisjoint(FORBIDDEN.get(folder, ()))
 
 
+def test_type_checkers_see_the_names_that_load_lazily():
+    nodes = ast.walk(ast.parse((ROOT / "compiler" / "__init__.py").read_bytes()))
+    declared = {node.names[0].name: node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    del declared["TYPE_CHECKING"]
+    assert declared == {name: f"icosa.{module}" for name, module in icosa._MODULES.items()}
+
+
 def test_an_artifact_of_format_1_opens_whole_and_gives_the_same_integers(gpu):
     recorded = json.loads((FORMAT_1 / "recorded.json").read_text())
     assert icosa.inspect(FORMAT_1 / "model.icosa") == recorded["manifest"]

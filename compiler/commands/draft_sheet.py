@@ -1,0 +1,39 @@
+"""`icosa sheet init`: drafts the sheet that registers a model and its data."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from icosa.commands import outputs
+from icosa.frontend.source import open_source
+from icosa.ir.artifact import files
+from icosa.measure.rows import Data, DataLike
+from icosa.pipeline import Pipeline
+from icosa.rules import sheet as sheets
+from icosa.serving.text import Text
+
+
+def draft_sheet(
+    model: Any,
+    output: files.PathLike,
+    example_inputs: Any = None,
+    *,
+    data: DataLike | None = None,
+    factory: str | None = None,
+    trust: bool = False,
+    force: bool = False,
+) -> None:
+    """Writes a sheet that `compile` accepts as it stands, as a candidate. It replaces a file only with `force`."""
+    outputs.check_place(output, [model, data])
+    outputs.check_kind(output, outputs.DRAFT, force)
+    held_out = Data.load(data, Text()) if data is not None else None
+    shapes = held_out.shapes if held_out else None
+    pipeline = Pipeline(open_source(model, example_inputs, factory, trust), shapes or None)
+    fields = {"model.sha256": sheets.weights_hash(pipeline.recognised)}
+    if held_out:
+        fields["data.evaluation_sha256"] = held_out.sha256()
+    if isinstance(data, str | os.PathLike):
+        path, folder = Path(data).resolve(), Path(output).resolve().parent
+        same_drive = path.anchor == folder.anchor  # on Windows, no relative path leads to another
+        fields["data.evaluation"] = (path.relative_to(folder, walk_up=True) if same_drive else path).as_posix()
+    files.write_atomically(output, sheets.draft(fields).encode(errors="replace"))

@@ -1,0 +1,47 @@
+"""`icosa ir`: prints the IR after a pass, or a target's schedule."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from icosa.frontend.source import open_source
+from icosa.ir.artifact.container import Artifact, is_artifact
+from icosa.ir.errors import IcosaError
+from icosa.ir.graph import Program
+from icosa.ir.text import print_program
+from icosa.pipeline import SCHEDULE, Pipeline
+
+
+def _schedule(program: Program, target: str | None) -> str:
+    from icosa.backends import targets
+    from icosa.backends.schedule.text import print_schedule
+
+    chosen = targets.find_target(target) if target else targets.host_targets()[0]
+    return print_schedule(targets.planned(program, chosen), chosen.name)
+
+
+def show_ir(
+    model: Any,
+    example_inputs: Any = None,
+    *,
+    after: str | None = None,
+    target: str | None = None,
+    factory: str | None = None,
+    trust: bool = False,
+) -> str:
+    """The IR after a pass: by default `recognise`, which has one line a map. An artifact shows its served program.
+
+    After `schedule`, it gives the steps of the machine code for `target`, or for this CPU.
+    """
+    if target and after != SCHEDULE:
+        raise IcosaError(f"only the schedule depends on a target: ask for the IR after {SCHEDULE}")
+    if isinstance(model, str | os.PathLike) and (Path(model).suffix.lower() == ".icosa" or is_artifact(model)):
+        if after not in (None, "lower", SCHEDULE):
+            raise IcosaError("an artifact holds only the served program: give the model to see an earlier pass")
+        artifact = Artifact.load(model)
+        return _schedule(artifact.program, target) if after == SCHEDULE else artifact.text
+    pipeline = Pipeline(open_source(model, example_inputs, factory, trust))
+    if after == SCHEDULE:
+        return _schedule(pipeline.after("lower"), target)
+    as_given = "import" if isinstance(pipeline.source.model, Program) else "recognise"
+    return print_program(pipeline.after(after or as_given))

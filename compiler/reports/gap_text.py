@@ -1,0 +1,46 @@
+"""The text of a measured export gap, and of the check that stands in for it when there is no data."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from icosa.reports.formatting import counted
+
+
+def is_understated(figures: Mapping[str, float]) -> bool:
+    """Whether an output's plain RMS error hides a much larger one in its smaller values."""
+    return figures.get("balanced_rms", 0) > 2 * figures.get("relative_rms", 0) + 0.001
+
+
+def comparator_lines(measured: Mapping[str, Any]) -> Iterator[str]:
+    """Warns if the float model was run by NumPy, which is a weaker check than ONNX Runtime."""
+    if measured.get("comparator") == "NumPy":
+        yield "the float side is icosa's own import, in NumPy, so a fault in importing would not show"
+        yield f"ONNX Runtime was not used: {measured.get('comparator_reason', 'it could not run the model')}"
+
+
+def unmeasured_lines(check: Mapping[str, Any] | None) -> Iterator[str]:
+    yield "not measured: there was no data"
+    if check and check["rows"]:
+        errors = f"{check['error_with_snapping']:.4f}, and {check['error']:.4f} apart from snapped weights"
+        yield f"on {counted(check['rows'], 'made-up row')}, the error is {errors}"
+        yield from comparator_lines(check)
+    elif check:
+        yield "not checked either: no input could be made up that the model takes"
+
+
+def gap_lines(gap: Mapping[str, Any]) -> Iterator[str]:
+    if loss := gap.get("loss"):
+        change = f"{loss['gap']:+.4f} +- {loss['standard_error']:.4f}"
+        yield f"{change} {loss['unit']} ({loss['before']:.4f} -> {loss['after']:.4f})"
+    if top1 := gap.get("top1"):
+        change = f"{100 * top1['gap']:+.2f} +- {100 * top1['standard_error']:.2f}"
+        yield f"{change} points of top-1 accuracy ({top1['before']:.2%} -> {top1['after']:.2%})"
+    for name, share in gap.get("agreement", {}).items():
+        yield f"{share:.2%} of {name} is the float model's"
+    agreement = f", top-1 agreement {gap['top1_agreement']:.2%}" if "top1_agreement" in gap else ""
+    error = "measured" if gap["relative_rms"] is None else f"relative RMS error {gap['relative_rms']:.4f}{agreement},"
+    yield f"{error} on {counted(gap['rows'], 'row')}"
+    for name, figures in gap.get("outputs", {}).items():
+        if is_understated(figures):
+            yield f"{figures['balanced_rms']:.4f} in {name}, once its largest values hide nothing"
+    yield from comparator_lines(gap)
