@@ -12,8 +12,9 @@ from icosa.ir.types import Shape
 from icosa.ir.verify import SERVED, verify, verify_served
 from icosa.lowering.lower import Lowered, lower
 from icosa.lowering.obstacles import obstacles
+from icosa.passes.maps.building import EXACT_TERMS
 from icosa.passes.one_hot import lookups
-from icosa.passes.recognise import EXACT_TERMS, recognise
+from icosa.passes.recognise import recognise
 from icosa.passes.simplify import simplify
 from icosa.rules import serving
 from icosa.rules.findings import Finding

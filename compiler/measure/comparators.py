@@ -18,7 +18,7 @@ from icosa.pipeline import Pipeline
 
 _TRIAL_ROWS, _TRIAL_TOLERANCE = 8, 0.03  # wide enough for a module in bfloat16
 type Arrays = dict[str, Array]
-type Step = Callable[[Arrays], Arrays]  # over a leading axis of streams
+type FloatStep = Callable[[Arrays], Arrays]  # one call of a float model, over a leading axis of streams
 _BATCH, _VALUES = 64, 1 << 26  # the most streams, and values, at a time
 
 
@@ -26,7 +26,7 @@ class UnavailableError(Exception):
     """ONNX Runtime cannot be the comparator. The message says why."""
 
 
-def drive(program: Program, step: Step, inputs: Mapping[str, Array]) -> Arrays:
+def drive(program: Program, step: FloatStep, inputs: Mapping[str, Array]) -> Arrays:
     """Every output of `step` that is not state, as float32 or int64."""
     steps, streams = next(iter(inputs.values())).shape[:2]
     following = {next_name(x.name): x for x in program.states}
@@ -47,7 +47,7 @@ def drive(program: Program, step: Step, inputs: Mapping[str, Array]) -> Arrays:
     return results
 
 
-def _numpy_step(program: Program) -> Step:
+def _numpy_step(program: Program) -> FloatStep:
     def step(feeds: Arrays) -> Arrays:
         given = {x: feeds[x.name].astype(np.float32 if x.dtype == F32 else np.int64) for x in program.inputs}
         try:
@@ -59,7 +59,7 @@ def _numpy_step(program: Program) -> Step:
     return step
 
 
-def onnx_step(model: onnx.ModelProto, folder: Path, program: Program, batched: bool) -> Step:
+def onnx_step(model: onnx.ModelProto, folder: Path, program: Program, batched: bool) -> FloatStep:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

@@ -7,16 +7,18 @@ before:  %masked = mul %hot, %scores     %y = reduce_sum %masked
 after:   %y = take_along %scores, %choice
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from icosa.ir import build
-from icosa.ir.graph import Node, Program, ancestors, constant, evaluate, make
+from icosa.ir.graph import Node, Program, constant, evaluate, make
 from icosa.ir.types import F32
+from icosa.passes.trials import nearest_top_k, ops_between
 
-_OPS = 32  # the most that may build the one-hot rows
-_VALUES = 1 << 20  # of those rows, that are tried at a time
+_ONE_HOT_OPS = 32  # the most ops that may build the one-hot rows from the argmax
+_TRIAL_VALUES = 1 << 20  # the most elements of those rows to evaluate at a time
 
 
 class Lookup(NamedTuple):
@@ -24,39 +26,56 @@ class Lookup(NamedTuple):
     reads: list[Node]  # the argmax, and any factor of its one-hot rows
     terms: Node  # those rows, with that factor
 
+    def _chosen_factors(self, choice: Node, factor: Node) -> Node:
+        rows = build.reshape(build.broadcast(factor, self.terms.shape), choice.size, -1)
+        picked = make("take_along", rows, choice, axis=1)
+        return picked if picked.dtype == F32 else make("to_float", picked)
+
+    def _chosen_table_rows(self, choice: Node) -> Node:
+        table = self.node.inputs[1]
+        groups, count, width = table.shape
+        group_starts = constant(count * np.arange(groups).repeat(choice.size // groups))
+        return build.take(build.reshape(table, -1, width), build.reshape(choice, -1) + group_starts)
+
     def apply(self, choice: Node, factor: Node | None = None) -> Node:
-        """The same value, from the new nodes for `reads`."""
-        parts, choice = [], build.reshape(choice, -1, 1)
-        if factor:
-            rows = build.reshape(build.broadcast(factor, self.terms.shape), choice.size, -1)
-            picked = make("take_along", rows, choice, axis=1)
-            parts.append(picked if picked.dtype == F32 else make("to_float", picked))
-        if self.node.op == "matmul":
-            table = self.node.inputs[1]
-            groups, count, width = table.shape
-            starts = constant(count * np.arange(groups).repeat(choice.size // groups))
-            parts.append(build.take(build.reshape(table, -1, width), build.reshape(choice, -1) + starts))
-        return build.reshape(parts[0] * parts[1] if parts[1:] else parts[0], *self.node.shape)
+        """Builds the same value as an indexed read, from the new nodes for `reads`."""
+        choice = build.reshape(choice, -1, 1)
+        if factor is None:
+            value = self._chosen_table_rows(choice)
+        elif self.node.op == "matmul":
+            value = self._chosen_factors(choice, factor) * self._chosen_table_rows(choice)
+        else:
+            value = self._chosen_factors(choice, factor)
+        return build.reshape(value, *self.node.shape)
+
+
+def _gives_one_hot(nodes: list[Node], choice: Node, hot: Node, count: int) -> bool:
+    """Runs `nodes` on each of the `count` values of `choice`, and checks that `hot` is its one-hot form."""
+    samples = max(8, math.ceil(count / choice.size))
+    shuffled = np.random.default_rng(0).permutation(samples * choice.size)
+    trials = shuffled.reshape(samples, *choice.shape) % count
+    batches = min(samples, 1 + samples * hot.size // _TRIAL_VALUES)
+    for batch in np.array_split(trials, batches):
+        try:
+            found = evaluate(nodes, {choice: batch})[hot]
+        except IndexError:
+            return False
+        expected = batch.reshape(-1, 1) == np.arange(count)
+        if not np.array_equal(found.reshape(-1, count), expected):
+            return False
+    return True
 
 
 def _choice_behind(hot: Node, count: int) -> Node | None:
-    """The argmax of which each `count` elements of `hot` are the one-hot form, found by trying every choice."""
-    choice = next((node for node in reversed(ancestors([hot], limit=_OPS)) if node.op == "top_k"), None)
-    if choice is None or (choice.shape[-1], choice.inputs[0].shape[-1], choice.size * count) != (1, count, hot.size):
+    """The argmax that `hot` encodes in one-hot rows of `count` elements, if there is one."""
+    choice = nearest_top_k(hot, _ONE_HOT_OPS)
+    if choice is None:
         return None
-    nodes = ancestors([hot], stop=[choice], limit=_OPS)
-    if len(nodes) >= _OPS or any(x.op == "opaque" or (x.data is None and not x.inputs) for x in nodes):
+    is_argmax = choice.shape[-1] == 1
+    if not is_argmax or choice.inputs[0].shape[-1] != count or choice.size * count != hot.size:
         return None
-    samples = max(8, -(-count // choice.size))
-    trials = np.random.default_rng(0).permutation(samples * choice.size).reshape(samples, *choice.shape) % count
-    for part in np.array_split(trials, min(samples, 1 + samples * hot.size // _VALUES)):
-        try:
-            found = evaluate(nodes, {choice: part})[hot]
-        except IndexError:
-            return None
-        if not np.array_equal(found.reshape(-1, count), part.reshape(-1, 1) == np.arange(count)):
-            return None
-    return choice
+    nodes = ops_between(choice, hot, _ONE_HOT_OPS)
+    return choice if nodes and _gives_one_hot(nodes, choice, hot, count) else None
 
 
 def _lookup(node: Node) -> Lookup | None:
@@ -66,7 +85,9 @@ def _lookup(node: Node) -> Lookup | None:
         return Lookup(node, [choice], terms)
     while terms.op in ("reshape", "to_float"):
         terms = terms.inputs[0]
-    for hot, factor in (terms.inputs, terms.inputs[::-1]) if terms.op == "mul" else ():
+    if terms.op != "mul":
+        return None
+    for hot, factor in (terms.inputs, terms.inputs[::-1]):
         if hot.size == terms.size and (choice := _choice_behind(hot, count)):
             return Lookup(node, [choice, factor], terms)
     return None
@@ -79,6 +100,8 @@ def _sums_last_axis(node: Node) -> bool:
 
 
 def lookups(program: Program) -> dict[Node, Lookup]:
+    """Each sum in the program that is really a read by index."""
+    if not any(node.op == "top_k" for node in program.nodes):
+        return {}
     sums = (node for node in program.nodes if node.dtype == F32 and node.size and _sums_last_axis(node))
-    found = map(_lookup, sums) if any(node.op == "top_k" for node in program.nodes) else ()
-    return {lookup.node: lookup for lookup in found if lookup}
+    return {lookup.node: lookup for lookup in map(_lookup, sums) if lookup}

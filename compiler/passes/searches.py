@@ -14,70 +14,104 @@ from icosa.ir import build
 from icosa.ir.graph import CONST, Node, Program
 from icosa.ir.types import F32, Array
 
-CHANNELS = 8  # the most in a block
-_SPARE = 4  # values beside a block or a codeword, such as their norms
+CHANNELS = 8  # the most channels in a block that is searched for
+_MOST_VALUES = CHANNELS + 4  # in a block or a codeword, with room for extras such as its norm
 
 
 class Search(NamedTuple):
     choice: Node  # the top-k
-    scoring: frozenset[Node]  # all that lies between the blocks and it
+    scoring: frozenset[Node]  # every node between the blocks and the top-k
 
 
-def _positions_read(node: Node, at: Array) -> Iterator[tuple[Node, Array]]:
-    """For each operand, its flat positions `[elements, terms]` behind the elements `at`. -1 is none."""
-    first, index = node.inputs[0], np.unravel_index(at, node.shape or (1,))
+def _positions_read(node: Node, elements: Array) -> Iterator[tuple[Node, Array]]:
+    """For each operand, the flat positions `[elements, terms]` that these elements of `node` read. -1 is none."""
+    first = node.inputs[0]
+    index = np.unravel_index(elements, node.shape or (1,))
     if node.rearranges:
-        yield first, node.rearrange(build.positions(first)).flat[at][:, None]
+        yield first, node.rearrange(build.positions(first)).flat[elements][:, None]
     elif node.elementwise:
         for x in node.inputs:
-            shape = (1,) * (len(index) - len(x.shape)) + x.shape
-            yield x, np.ravel_multi_index(index, shape, mode="clip")[:, None]
+            aligned_shape = (1,) * (len(index) - len(x.shape)) + x.shape
+            yield x, np.ravel_multi_index(index, aligned_shape, mode="clip")[:, None]  # clipping undoes a broadcast
     elif node.op == "concat":
         starts, joined = build.joined_positions(node)
         for start, x in zip(starts, node.inputs, strict=True):
-            own = joined.flat[at][:, None] - start
-            yield x, np.where((own >= 0) & (own < x.size), own, -1)
+            position = joined.flat[elements][:, None] - start
+            yield x, np.where((position >= 0) & (position < x.size), position, -1)
     elif node.op == "matmul":
-        (group, row, column), inner = (part[:, None] for part in index), np.arange(first.shape[2])
-        yield first, np.ravel_multi_index((group, row, inner), first.shape)
-        yield node.inputs[1], np.ravel_multi_index((group, inner, column), node.inputs[1].shape)
-    else:
-        sizes = [n // kept for n, kept in zip(first.shape, node.shape, strict=True)]
-        offsets = np.ravel_multi_index(tuple(np.indices(sizes)), first.shape).ravel()
+        left, right = node.inputs
+        group, row, column = (part[:, None] for part in index)
+        inner = np.arange(left.shape[2])
+        yield left, np.ravel_multi_index((group, row, inner), left.shape)
+        yield right, np.ravel_multi_index((group, inner, column), right.shape)
+    else:  # a reduction
+        window = [size // kept for size, kept in zip(first.shape, node.shape, strict=True)]
+        offsets = np.ravel_multi_index(tuple(np.indices(window)), first.shape).ravel()
         yield first, np.ravel_multi_index(index, first.shape)[:, None] + offsets
 
 
-def _is_short(node: Node) -> bool:
+def _reads_few(node: Node) -> bool:
     """Whether each element comes from a few fixed elements of the operands."""
-    if node.op in ("matmul", "reduce_sum", "reduce_max"):
-        return (node.inputs[0].shape[2] if node.op == "matmul" else node.inputs[0].size // node.size) <= CHANNELS
+    if node.op == "matmul":
+        return node.inputs[0].shape[2] <= CHANNELS
+    if node.op in ("reduce_sum", "reduce_max"):
+        return node.inputs[0].size // node.size <= CHANNELS
     return node.rearranges or node.elementwise or node.op == "concat"
 
 
+class _Frontier:
+    """Which score reads which element, for the nodes that are still to be visited. The latest node comes out first."""
+
+    def __init__(self) -> None:
+        self._pairs: dict[Node, list[Array]] = {}  # each is `score * node.size + element`
+        self._heap: list[tuple[int, Node]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._heap)
+
+    def add(self, node: Node, scores: Array, elements: Array) -> None:
+        """Records that `scores[i]` reads the row `elements[i]` of flat positions. -1 is none."""
+        pairs = (scores[:, None] * node.size + elements)[elements >= 0]
+        if not pairs.size:
+            return
+        if node not in self._pairs:
+            heapq.heappush(self._heap, (-node.serial, node))
+        self._pairs.setdefault(node, []).append(pairs)
+
+    def pop(self) -> tuple[Node, Array, Array]:
+        """A node, and its distinct pairs as an array of scores and an array of elements."""
+        _, node = heapq.heappop(self._heap)
+        pairs = np.unique(np.concatenate(self._pairs.pop(node)))
+        scores, elements = np.divmod(pairs, node.size)
+        return node, scores, elements
+
+
 def _search(choice: Node) -> Search | None:
-    """Follows the first row of scores back, as pairs (score, element), until every score reads the same elements."""
-    scores = choice.inputs[0]
-    count, scoring, shared, own = scores.shape[-1], set(), 0, 0
-    reads, pending = {scores: [np.arange(count) * (scores.size + 1)]}, [(-scores.serial, scores)]
-    while pending:
-        node = heapq.heappop(pending)[1]
-        score, at = np.divmod(np.unique(np.concatenate(reads.pop(node))), node.size)
-        terms, distinct = int(np.bincount(score).max()), len(np.unique(at))
-        if len(at) == count * distinct:
-            shared += distinct * (node.op != CONST)
+    """Follows the first row of scores back, until it reaches constants or elements that every score reads."""
+    count = choice.inputs[0].shape[-1]
+    frontier = _Frontier()
+    frontier.add(choice.inputs[0], np.arange(count), np.arange(count)[:, None])
+    scoring = set()
+    block_values = 0  # variables that every score reads
+    codebook_values = 0  # constants that differ from score to score
+    while frontier:
+        node, scores, elements = frontier.pop()
+        distinct = len(np.unique(elements))
+        if len(elements) == count * distinct:  # every score reads the same elements
+            if node.op != CONST:
+                block_values += distinct
         elif node.op == CONST:
-            own += len(at) * (node.dtype == F32)
-        elif terms > CHANNELS or not _is_short(node):
+            if node.dtype == F32:
+                codebook_values += len(elements)
+        elif np.bincount(scores).max() > CHANNELS or not _reads_few(node):
             return None
         else:
             scoring.add(node)
-            for x, positions in _positions_read(node, at):
-                if (pairs := (score[:, None] * x.size + positions)[positions >= 0]).size:
-                    if x not in reads:
-                        heapq.heappush(pending, (-x.serial, x))
-                    reads.setdefault(x, []).append(pairs)
-    small = 2 <= shared <= CHANNELS + _SPARE and 0 < own <= count * (CHANNELS + _SPARE)
-    return Search(choice, frozenset(scoring)) if small else None
+            for operand, positions in _positions_read(node, elements):
+                frontier.add(operand, scores, positions)
+    if 2 <= block_values <= _MOST_VALUES and 0 < codebook_values <= count * _MOST_VALUES:
+        return Search(choice, frozenset(scoring))
+    return None
 
 
 def searches(program: Program) -> list[Search]:

@@ -1,0 +1,1 @@
+"""Finds which values are linear in an earlier value, and with what matrix, whatever ops spell them."""

@@ -1,0 +1,51 @@
+"""Builds the nodes of a map, for each of the rewrites that find one."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from icosa.ir import build
+from icosa.ir.graph import Node, constant, make
+from icosa.ir.types import Array, Share
+
+EXACT_TERMS = 8  # a real stage with no more terms than this is not snapped
+
+
+class Rewrite(NamedTuple):
+    """How to replace a node."""
+
+    reads: list[Node]  # the nodes of the old program that the replacement needs
+    apply: Callable[..., Node]  # builds the replacement, given the new nodes for `reads`
+
+
+def read_positions(source: Node, positions: Array) -> Node:
+    """Gathers flat positions of `source`. Position -1 gives zero."""
+    if positions.min() < 0:
+        source = build.concat([build.reshape(source, -1), constant(np.zeros(1))], 0)
+    return build.select_elements(source, positions % source.size)
+
+
+def _fan_in(channels: Share, components: int) -> Share:
+    """Counts in blocks if a quaternion map reads several whole ones, and otherwise in channels."""
+    whole_blocks = channels.part % 4 == 0 and channels.whole % 4 == 0
+    if components == 4 and whole_blocks and channels.part > 4:
+        return Share(channels.part // 4, channels.whole // 4)
+    return channels
+
+
+def make_map(
+    x: Node, weights: Node, route: Node, *, components: int, channels: Share, terms: int, masked: bool
+) -> Node:
+    """A `quaternion_map`. Its route is static if it is a constant."""
+    return make(
+        "quaternion_map",
+        build.reshape(x, x.shape[0], -1),
+        weights,
+        route,
+        route="dynamic" if route.data is None else "static",
+        fan_in=_fan_in(channels, components),
+        terms=terms,
+        components=components,
+        masked=int(masked),
+    )
