@@ -49,7 +49,7 @@ def _select_blocks(x: Tensor, order: Tensor) -> Tensor:
 
 
 class QuaternionMap(Layer):
-    """The weights of a routed map. While `snap_weights` has them part snapped, the forward pass uses that blend."""
+    """The base of the routed maps. During `snap_weights`, its forward pass blends its weights with their snap."""
 
     def __init__(self, in_features: int, out_features: int, keep: float, bias: bool) -> None:
         super().__init__()

@@ -67,7 +67,7 @@ def _routed(layer: nn.Linear | QuaternionMap, keep: float) -> nn.Module:
 
 
 def route(model: nn.Module, keep: float = 0.25, swap_activations: bool = False) -> nn.Module:
-    """A copy in which each `torch.nn.Linear`, and each quaternion map that reads more, is a `RoutedLinear`.
+    """Copies the model, with each `torch.nn.Linear` and each denser quaternion map as a `RoutedLinear`.
 
     Each starts from the nearest routed quaternion map to its weights. With `swap_activations`, banned activation
     modules become their lawful counterparts, and a softmax becomes `Head`.

@@ -34,7 +34,7 @@ def _blended(rows: Tensor, alpha: float) -> Tensor:
 
 
 def snap_activations(model: nn.Module, alpha: float) -> None:
-    """Likewise for each map's inputs, as `--activations icosian` serves them. An `alpha` of 0 turns it off."""
+    """Blends each map's inputs with their snap, as `--activations icosian` serves them. `alpha=0` turns it off."""
     for layer in _maps(model, alpha):
         layer.snap_input = partial(_blended, alpha=alpha) if alpha else None
 

@@ -35,7 +35,7 @@ def _read_file(path: Path) -> dict[str, Tensor]:
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
-    """From a file, or from a folder with `model.safetensors` or an index of shards. Other shards there are ignored."""
+    """Reads a weights file, or a folder's `model.safetensors` or indexed shards. Unindexed shards are ignored."""
     index = path / INDEX if path.is_dir() else path
     if not index.name.endswith(".index.json") or not index.exists():
         return _read_file(path / "model.safetensors" if path.is_dir() else path)
@@ -55,7 +55,7 @@ def _bare(key: str) -> str:
 
 
 def matched(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """`tensors` under the model's own keys, all of them. Of tied weights, any one name is enough."""
+    """Renames `tensors` to the model's own keys, which must all be found. Tied weights need only one of their names."""
     own, given = model.state_dict(keep_vars=True), {_bare(key): x for key, x in tensors.items()}
     if len(given) < len(tensors):
         raise ValueError("two weights have the same name but for a wrapper's prefix")

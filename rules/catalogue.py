@@ -19,7 +19,7 @@ class Rule:
     good: str
 
     def describe(self) -> str:
-        """As Markdown."""
+        """The rule's explanation and examples, as Markdown."""
         examples = (
             f"{title}:\n\n```{self.language}\n{text}\n```" for title, text in (("Bad", self.bad), ("Good", self.good))
         )
@@ -219,7 +219,7 @@ def find_rule(name: str) -> Rule:
 
 
 def select_rules(names: list[str]) -> list[Rule]:
-    """Rules by name or by decision. D30 also bans dense products."""
+    """Looks up rules by name or by decision. D30 includes the ban on dense products."""
     chosen = []
     for name in map(str.strip, names):
         decided = [rule for rule in RULES.values() if rule.decision.lower() == name.lower()]

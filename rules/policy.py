@@ -33,7 +33,7 @@ class Policy:
 
     @property
     def decisions(self) -> list[str]:
-        """The project's decisions of which every rule binds."""
+        """The decisions (D11, D23, ...) whose rules this policy all enforces."""
         partial = {rule.decision for rule in RULES.values() if rule.name not in self.severities}
         return sorted({rule.decision for rule in RULES.values() if rule.decision[0] == "D"} - partial)
 
@@ -42,7 +42,7 @@ class Policy:
         return {name[4:].replace("-", "_"): value for name, value in self.settings.items() if name.startswith("bar-")}
 
     def own_findings(self, uses: Iterable[tuple[str, str, Location]], sizes: Mapping[str, int]) -> Iterator[Finding]:
-        """Of its `forbid` and `limit` statements."""
+        """Yields the findings of the policy's own `forbid` and `limit` statements."""
         for kind, name, place in uses if self.forbidden else ():
             if (reason := self.forbidden.get((kind, name.lower()))) is not None:
                 yield Finding("forbidden", f"the policy forbids the {kind} {name.lower()}", (place,), reason)
@@ -51,7 +51,10 @@ class Policy:
                 yield Finding("over-limit", f"{name} is {sizes[name]:,}, over the policy's limit of {limit:,.0f}")
 
     def judge(self, findings: Iterable[Finding], checked: Collection[str] = ()) -> list[Finding]:
-        """The findings that bind, grouped, with severities and waivers. A waiver of a `checked` rule must be used."""
+        """Keeps the enforced findings, groups them, and applies severities and waivers.
+
+        Reports unused waivers of `checked` rules.
+        """
         binding, used = [], set()
         for finding in findings:
             waivers = [waiver for waiver in self.waivers if waiver.covers(finding)]
@@ -69,7 +72,7 @@ def refuses(findings: Iterable[Finding]) -> bool:
 
 
 def status(findings: list[Finding]) -> str:
-    """Of an artifact with these findings."""
+    """The status of an artifact with these findings."""
     if refuses(findings):
         return "refused"
     return "waived" if any(finding.waiver for finding in findings) else "candidate" if findings else "released"

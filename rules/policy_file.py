@@ -31,7 +31,7 @@ def _parser() -> lark.Lark:
 
 
 class _Reader:
-    """Applies a file's statements to a policy. `token` is where a fault would be."""
+    """Applies a file's statements to a policy. `token` is the place to report if one is wrong."""
 
     def __init__(self, policy: Policy, path: Path, read: list[Path]) -> None:
         self.policy, self.path, self.read = policy, path, read
@@ -103,7 +103,7 @@ class _Reader:
 def load_policy(
     source: files.PathLike = "lawful", strict: bool = False, waive: Iterable[str] = (), select: Iterable[str] = ()
 ) -> Policy:
-    """A built-in policy or a file. A file starts from `lawful`, which it may `extends` with another.
+    """Loads a built-in policy or a file. A file starts from `lawful`, unless it `extends` another.
 
     A waiver is written `RULE:REASON`. `select` narrows the policy to some rules or decisions.
     """

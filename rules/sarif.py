@@ -12,7 +12,7 @@ from icosa.rules.findings import Finding
 
 
 def _uri(place: Location) -> str:
-    """Relative to the working folder for a file inside it, and otherwise the file's name alone."""
+    """A file's URI: relative to the working folder if it lies inside it, and otherwise its name alone."""
     path = Path(os.path.abspath(place.path or place.file))  # noqa: PTH100 (a link is not followed)
     return quote(path.relative_to(Path.cwd()).as_posix() if path.is_relative_to(Path.cwd()) else place.file)
 

@@ -26,12 +26,12 @@ def _start(path: Path) -> bytes:
 
 
 def _is_onnx(path: Path) -> bool:
-    """The producer's name follows the two bytes of the IR version."""
+    """Whether the ONNX producer is icosa. Its name follows the two bytes of the IR version."""
     return _start(path)[2:].startswith(b"\x12\x05icosa")
 
 
 def _is_object(path: Path) -> bool:
-    """A program that was linked with an exported object has its comment too, but is not relocatable."""
+    """Whether it is an exported object. A program linked with one has its comment too, but is not relocatable."""
     start = _start(path)
     return start.startswith(_ELF) and start[16:18] == _RELOCATABLE and b'\0icosa {"' in path.read_bytes()
 

@@ -18,7 +18,7 @@ class UnsupportedError(Exception):
 
 
 def tensors_in(values: Iterable[Any]) -> Iterator[Node]:
-    """Of operands, which may be omitted or be sequences."""
+    """Yields the tensors among operands, skipping omitted ones and flattening sequences."""
     for value in values:
         yield from value if isinstance(value, list) else filter(None, [value])
 
@@ -28,7 +28,7 @@ def stand_in(reads: Iterable[Node], type_: Type, name: str = "a guess", reason: 
 
 
 def unread_attributes(names: Iterable[str], reads: Sequence[Any] = ()) -> UnsupportedError:
-    """The refusal of a node with attributes that may change what it computes."""
+    """Builds the error for a node with unread attributes, which may change what it computes."""
     return UnsupportedError(f"with {', '.join(sorted(names))}, which icosa does not read", reads)
 
 
@@ -102,7 +102,7 @@ CONVERTERS: dict[str, Converter] = {}
 
 
 def converts[Registered: Converter](*ops: str) -> Callable[[Registered], Registered]:
-    """An op outside the standard domain is named `domain::op`."""
+    """Registers a converter for these ops. An op outside the standard domain is named `domain::op`."""
 
     def register(converter: Registered) -> Registered:
         CONVERTERS.update(dict.fromkeys(ops, converter))
@@ -112,6 +112,6 @@ def converts[Registered: Converter](*ops: str) -> Callable[[Registered], Registe
 
 
 def as_op(call: Call, op: str, *operands: Node | None) -> Node:
-    """The first result of another op's converter, with this call's attributes."""
+    """Runs another op's converter with this call's attributes, and returns its first result."""
     y = CONVERTERS[op](replace(call, op=op, operands=operands, results=1))
     return y if isinstance(y, Node) else y[0]

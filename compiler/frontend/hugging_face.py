@@ -14,7 +14,7 @@ TOKENS = 16  # the length at which a text model is traced
 
 
 def download(name: str) -> Path:
-    """The configuration with safetensors weights, or else with `onnx/model.onnx`."""
+    """Downloads a model's configuration and safetensors weights, or else its `onnx/model.onnx`."""
     from huggingface_hub import snapshot_download
 
     with explained(f"cannot download {name}"):

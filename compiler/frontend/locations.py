@@ -16,14 +16,14 @@ _OUR_LAYERS = re.compile(r"[/\\]nn[/\\](base|containers|layers|quaternion|recurr
 
 
 def users_frame(paths: Sequence[str]) -> int | None:
-    """Of a stack, outermost first: the innermost frame outside PyTorch, and if possible outside our own layers."""
+    """Picks a stack's innermost frame outside PyTorch, and if possible outside icosa.nn. Outermost comes first."""
     outside = [number for number, path in enumerate(paths) if not _TORCH.search(path)]
     own = [number for number in outside if not _OUR_LAYERS.search(paths[number])]
     return (own or outside)[-1] if outside else None
 
 
 def locate(node: onnx.NodeProto, file: str) -> Location:
-    """The innermost line of the user's own code; failing that of our layers; failing that the node in its file."""
+    """Locates a node: at the user's innermost line, or else a line of icosa.nn, or else by its name in the file."""
     scope = node.name or next(iter(node.output), "")
     if not node.metadata_props:
         return Location(file, 0, scope)

@@ -13,7 +13,7 @@ class Activation(NamedTuple):
     parameters: tuple[str, ...] = ()
 
     def apply(self, call: Call, x: Node, given: Mapping[str, float]) -> Node:
-        """A parameter that is not `given` has the default of the ONNX op with this name."""
+        """Applies the activation. A parameter that is not `given` takes the ONNX op's default."""
         if self.op in _WITHOUT_CONVERTER:
             return _WITHOUT_CONVERTER[self.op](x, **given)
         return as_op(call.with_attributes(**given), self.op, x)
@@ -47,7 +47,7 @@ _ACTIVATIONS = [
 
 
 def activation_named(name: str) -> Activation:
-    """Case does not matter."""
+    """Looks up an activation by its ONNX name, in any letter case."""
     for activation in _ACTIVATIONS:
         if activation.op.lower() == name.lower():
             return activation

@@ -33,21 +33,21 @@ def _same_name(call: Call) -> Node:
 
 
 def rounded(x: Node) -> Node:
-    """To the nearest whole number, and halves to the even one."""
+    """Rounds to the nearest integer, with ties to even."""
     up = make("floor", x + 0.5)
     return build.select(make("equal", up - x, 0.5), make("floor", up * 0.5) * 2, up)
 
 
 @converts("Round")
 def _round(call: Call) -> Node:
-    """Adding a half to a large odd number would round it to an even one."""
+    """Rounds ties to even. It is not `floor(x + 0.5)`, since that sum rounds a large odd `x` up."""
     x = call[0]
     return build.select(abs(x) < _ALWAYS_WHOLE, rounded(x), x)
 
 
 @converts("Expm1", "Log1p", "Sinh")
 def _exact_near_zero(call: Call) -> Node:
-    """These spellings cancel near zero. The lowering sees that, and serves a line there."""
+    """Expands functions whose formulas cancel near zero. The lowering detects that, and uses a line there."""
     x = call[0]
     if x.data is not None:  # it would be folded in float32
         with np.errstate(all="ignore"):

@@ -13,7 +13,7 @@ from icosa.ir.types import LIMIT
 
 
 def _and(a: Node, b: Node) -> Node:
-    """The primitive needs a mask that is not negative."""
+    """Bitwise and, built from the `and` primitive, whose mask must not be negative."""
     mask, x = sorted((a, b), key=lambda y: y.bounds[1] if within(y, 0, 1 << 63) else 1 << 64)
     if within(mask, 0, LIMIT) and x.data is not None:
         x &= LIMIT
@@ -49,7 +49,7 @@ def _not(call: Call) -> Node:
 
 
 def _steps(amount: Node, width: int) -> list[Node]:
-    """A shift as parts of at most 31 bits. One that is negative or too large moves every bit out."""
+    """Splits a shift into shifts of at most 31 bits. A negative or oversized shift moves every bit out."""
     if within(amount, 0, 31):
         return [amount]
     amount = build.select(amount < 0, width, amount)

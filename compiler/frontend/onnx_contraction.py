@@ -21,13 +21,13 @@ class _Term(NamedTuple):
     labels: list[Hashable]
 
     def arranged(self, *groups: list[Hashable]) -> Node:
-        """One axis for each group of labels."""
+        """Transposes and reshapes the tensor to one axis for each group of labels."""
         order = [self.labels.index(label) for group in groups for label in group]
         sizes = [math.prod(self.node.shape[self.labels.index(label)] for label in group) for group in groups]
         return build.reshape(build.transpose(self.node, *order), *sizes)
 
     def diagonal(self) -> _Term:
-        """With one axis for each label, where a label is repeated."""
+        """Takes the diagonal wherever a label is repeated, which leaves one axis for each label."""
         labels = list(dict.fromkeys(self.labels))
         if len(labels) == len(self.labels):
             return self
@@ -35,7 +35,7 @@ class _Term(NamedTuple):
         return _Term(build.select_elements(self.node, index), labels)
 
     def summed(self, needed: Sequence[Hashable]) -> _Term:
-        """Without the labels that nothing needs, and without unit axes, which only broadcast."""
+        """Sums out the labels that are not `needed`, and drops unit axes, which only broadcast."""
         node = build.reduce_sum(self.node, [axis for axis, label in enumerate(self.labels) if label not in needed])
         kept = [(label, n) for label, n in zip(self.labels, node.shape, strict=True) if n != 1]
         return _Term(build.reshape(node, *(n for _, n in kept)), [label for label, _ in kept])
@@ -120,7 +120,7 @@ def _padding(call: Call, count: int) -> tuple[str, list[int]]:
 
 
 def _kernel(call: Call) -> Sequence[int]:
-    """A convolution's taps on each spatial axis, which its attribute may only repeat."""
+    """The kernel size on each spatial axis, from the weights. The `kernel_shape` attribute must agree."""
     kernel = list(call[1].shape[2:])
     given = call.get("kernel_shape", kernel)
     if given != kernel and call[1].op != "opaque":  # the shape of an opaque value may be a guess
@@ -211,13 +211,13 @@ def _conv_transpose(call: Call) -> Node:
 
 @converts("DeformConv")
 def _deformable_conv(call: Call) -> Node:
-    """Its offsets move the taps and not the channels, so it is judged as a plain convolution."""
+    """Imports DeformConv as a plain convolution, for the rules: its offsets move taps, never channels."""
     raise UnsupportedError(reads=[_conv(replace(call, operands=call.operands[:2]))])
 
 
 @converts("CumSum")
 def _cumulative_sum(call: Call) -> Node:
-    """By doubling: each round adds the partial sums from twice as far back."""
+    """A prefix sum in log n rounds: each adds the partial sums from twice as far back."""
     x = call[0]
     if call[1].data is None:
         raise UnsupportedError("an axis that depends on the data", reads=[x + build.reduce_sum(x, range(len(x.shape)))])

@@ -112,7 +112,7 @@ def _quantised_function(call: Call) -> Node:
 
 @_contrib("QLinearSoftmax")
 def _quantised_softmax(call: Call) -> Node:
-    """An attribute says which opset's Softmax it is. The default axis is the last in all of them."""
+    """Softmax in the opset that an attribute names. Here the default axis is the last in every opset."""
     return _quantised_function(replace(call.with_defaults(axis=-1), opset=call.get("opset", call.opset)))
 
 
@@ -153,7 +153,7 @@ def _bias_softmax(call: Call) -> Node:
 
 @_contrib("Attention", "QAttention", "MultiHeadAttention", "GroupQueryAttention", "PackedAttention", "PagedAttention")
 def _attention(call: Call) -> Node:
-    """It is never lawful, so it is only taken as far as the rules need: projections, scores and a softmax."""
+    """Imports only what the rules need to refuse attention: the projections, the scores and a softmax."""
     x = dequantised(call[0], None, None)
     projects = call.op in ("Attention", "QAttention", "PackedAttention")
     y = matmul(x, dequantised(call[1], None, None)) if projects else x

@@ -20,12 +20,12 @@ def stacked(parts: list[Node], axis: int) -> Node:
 
 
 def _stacked_turns(call: Call, parts: Sequence[Node], axis: int) -> Node:
-    """A body's results from each turn as one tensor, which has their type."""
+    """Stacks a loop body's result from each iteration into one tensor, of the same element type."""
     return call.types.assign(stacked(list(parts), axis), call.types.of(parts[0]))
 
 
 def _unknown(x: Any) -> Any:
-    """The same type with no known value, so that a body is not judged by its first turn's constants."""
+    """Hides the value of `x`, so that a loop body is not judged by the constants of its first iteration."""
     return stand_in([x], x.type) if isinstance(x, Node) else x
 
 

@@ -74,7 +74,7 @@ def _not_real(tensor: TensorProto) -> Node:
 
 
 def _guesses(certain: Sequence[Node], group: int) -> Iterator[Shape]:
-    """Shapes that an operand of unknown shape might have, given the others: first those that fit weights."""
+    """Candidate shapes for an operand of unknown shape, given the others. Those that fit weights come first."""
     for x in sorted(certain, key=lambda x: -x.size):
         if len(x.shape) > 1:
             yield from ((1, x.shape[-2]), (1, x.shape[-1]), (1, x.shape[1] * group, *x.shape[2:]))
@@ -94,7 +94,7 @@ class _Importer:
         self.uses: list[tuple[str, str, Location]] = []
 
     def typed(self, x: Node, kind: int, place: Location) -> Node:
-        """`x` with a type that the file names at `place`."""
+        """Gives `x` the element type that the file declares at `place`."""
         self.uses.append(("dtype", tensors.type_name(kind), place))
         return self.types.assign(x, kind)
 
@@ -114,7 +114,7 @@ class _Importer:
         return [self.look_up(value.name, inner) for value in graph.output]
 
     def nodes(self, nodes: Iterable[onnx.NodeProto], scope: Scope, opsets: Opsets, located: bool) -> None:
-        """Nodes in a function or subgraph take the location of the node that holds them, unless they have a line."""
+        """Imports nodes. One in a function or subgraph takes its parent's location, unless it has a source line."""
         if self.depth >= MAX_NESTING:
             raise IcosaError(f"functions and subgraphs are nested more than {MAX_NESTING} deep")
         self.depth += 1
@@ -161,7 +161,7 @@ class _Importer:
         scope.update((name, x) for name, x in zip(node.output, results, strict=False) if name)
 
     def attempts(self, node: onnx.NodeProto, operands: list[Any]) -> Iterator[list[Any]]:
-        """The operands, and then the same with other shapes for those whose shapes are a guess."""
+        """Yields the operands, and then variants with other shapes for those whose shapes were guessed."""
         yield operands
         group = next((attribute.i for attribute in node.attribute if attribute.name == "group"), 1)
         certain = [x for x in tensors_in(operands) if x not in self.uncertain]
@@ -225,7 +225,7 @@ class _Importer:
         return results
 
     def output(self, x: Any) -> Node:
-        """The node that gives a model's output as the number that it is."""
+        """Converts a model's output to its true value: a uint64 is no longer held in two's complement."""
         if not isinstance(x, Node):
             return stand_in(tensors_in([x]), Type(F32, ()), "a sequence", "unsupported")
         try:

@@ -13,7 +13,7 @@ _LAST_LEGACY_OPSET = 6
 
 
 def _with_second_operand_at(call: Call, axis: int) -> Call:
-    """The second operand gains unit axes at its end, so that its first axis meets `axis` of the first operand."""
+    """Appends unit axes to the second operand, so that its first axis aligns with `axis` of the first."""
     first, second = call[0], call[1]
     spare = len(first.shape) - normal_axis(axis, len(first.shape)) - len(second.shape)
     if spare < 0:
@@ -23,13 +23,13 @@ def _with_second_operand_at(call: Call, axis: int) -> Call:
 
 
 def _broadcast(call: Call) -> Call:
-    """Shapes were matched from `axis` on, if that was given, and not from their ends."""
+    """Old opsets align broadcast shapes from `axis`, if it is given, and not from their ends."""
     enabled, axis = call.get("broadcast"), call.get("axis")
     return _with_second_operand_at(call, axis) if enabled and axis is not None and call[1].size > 1 else call
 
 
 def _prelu(call: Call) -> Call:
-    """A vector of slopes had one for each channel."""
+    """In old opsets, a vector of slopes has one for each channel."""
     return _with_second_operand_at(call, 1) if call[1].shape == call[0].shape[1:2] != () else call
 
 
@@ -51,7 +51,7 @@ def _recurrent(call: Call) -> Call:
 
 
 def _cast(call: Call) -> Call:
-    """The type was given by name."""
+    """Old opsets give the target type by name."""
     to = call.get("to")
     if not isinstance(to, str):
         return call
@@ -67,7 +67,7 @@ def _pad(call: Call) -> Call:
 
 
 def _tile(call: Call) -> Call:
-    """One axis was repeated, which a third operand named."""
+    """In old opsets, Tile repeats one axis, which its third operand names."""
     if not (axes := call.integers(2)):
         return call
     rank = len(call[0].shape)

@@ -19,12 +19,12 @@ def root_mean_square(x: Node, axes: list[int], epsilon: float) -> Node:
 
 
 def normalised(x: Node, axes: list[int], epsilon: float) -> Node:
-    """With a mean square of 1 along `axes`."""
+    """Scales `x` to a mean square of 1 along `axes`."""
     return x / root_mean_square(x, axes, epsilon)
 
 
 def standardised(x: Node, axes: list[int], epsilon: float) -> Node:
-    """With a mean of 0 and a variance of 1 along `axes`."""
+    """Shifts and scales `x` to a mean of 0 and a variance of 1 along `axes`."""
     return normalised(x - mean(x, axes), axes, epsilon)
 
 
@@ -34,7 +34,7 @@ def trailing_axes(call: Call) -> list[int]:
 
 
 def _by_channel(parameter: Node, x: Node) -> Node:
-    """A vector, shaped to broadcast along axis 1 of `x`."""
+    """Reshapes a vector to broadcast along axis 1 of `x`."""
     return build.reshape(parameter, -1, *(1,) * (len(x.shape) - 2))
 
 

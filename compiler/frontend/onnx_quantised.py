@@ -12,7 +12,7 @@ from icosa.ir.types import F32, I32
 
 
 def _along(parameter: Node, x: Node, axis: int, block: int = 0) -> Node:
-    """A scale or zero point, spread along its axis of `x`."""
+    """Reshapes a scale or zero point to broadcast along its axis of `x`."""
     parameter = as_type(parameter, F32)
     if parameter.size == 1:
         return build.reshape(parameter)
@@ -28,7 +28,7 @@ def dequantised(x: Node, scale: Node | None, zero: Node | None, axis: int = 1, b
 
 
 def _quantised(x: Node, scale: Node, zero: Node | None, kind: int | None, axis: int = 1, block: int = 0) -> Node:
-    """`x` on a grid, saturated to the type `kind`."""
+    """Quantises `x`, and saturates it to the type `kind`."""
     y = x / _along(scale, x, axis, block)
     if not kind or ir_dtype(kind) == F32:
         raise UnsupportedError("a float or unknown target type", reads=[as_type(y, zero.dtype if zero else F32)])
@@ -39,7 +39,7 @@ def _quantised(x: Node, scale: Node, zero: Node | None, kind: int | None, axis: 
 
 
 def requantised(call: Call, y: Node, position: int) -> Node:
-    """A fused op's result, on the grid of the scale at `position` and of the zero point after it.
+    """Quantises a fused op's result, with the scale at operand `position` and the zero point after it.
 
     With no zero point, it has the type of the op's first operand.
     """

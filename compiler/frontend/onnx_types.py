@@ -44,7 +44,7 @@ def _copy(x: Node) -> Node:
 
 
 class ElementTypes:
-    """A node has at most one type, which never changes."""
+    """Tracks the ONNX element type of each IR node. A node has at most one, which never changes."""
 
     def __init__(self) -> None:
         self._kinds: dict[Node, int] = {}
@@ -54,7 +54,7 @@ class ElementTypes:
         return self._kinds.get(x) if isinstance(x, Node) else None
 
     def assign(self, x: Node, kind: int | None) -> Node:
-        """`x` with the type `kind`. If `x` has another type already, the result is a new node with the same value."""
+        """Gives `x` the type `kind`. If it has another type already, returns a new node with the same value."""
         if not kind or ir_dtype(kind) != x.dtype:
             return x
         kind = TensorProto.FLOAT if kind in REAL_TYPES else kind
@@ -64,7 +64,7 @@ class ElementTypes:
         return x
 
     def assign_results(self, op: str, opset: int, operands: Sequence[Any], results: Sequence[Any]) -> list[Any]:
-        """The results of a standard op, with the types that its schema gives them."""
+        """Gives a standard op's results the types that its schema specifies."""
         rules, typed = _result_rules(op, opset), []
         for position, x in enumerate(results):
             rule = rules[min(position, len(rules) - 1)]  # the last result may be variadic

@@ -31,7 +31,7 @@ def within(x: Node, low: int, high: int) -> bool:
 
 
 def wrapped(x: Node, kind: int) -> Node:
-    """The value of type `kind` that has the low bits of x."""
+    """Truncates `x` to the integer type `kind`, keeping its low bits."""
     low, high = integer_range(kind)
     if high >> 32 or within(x, low, high):
         return x
@@ -42,7 +42,7 @@ def wrapped(x: Node, kind: int) -> Node:
 
 
 def wrapped_if_needed(x: Node, kind: int, may_be_negative: bool) -> Node:
-    """As `wrapped`, but it leaves out a wrap past 31 bits: the lowering refuses any value that may get that far."""
+    """Like `wrapped`, but skips wraps beyond 31 bits, since the lowering refuses values that large."""
     narrow = integer_range(kind)[1] <= LIMIT
     below_zero = may_be_negative and kind == TensorProto.UINT32
     return wrapped(x, kind) if narrow or below_zero or x.data is not None else x
@@ -63,7 +63,7 @@ def unsigned(x: Node) -> Node:
 
 
 def with_unsigned_operands(call: Call) -> Call:
-    """The call with each uint64 read as its value, if the op depends on that."""
+    """Converts each uint64 operand to its unsigned value, if the op's result depends on that."""
     if call.op not in _SIGN_SENSITIVE:
         return call
     operands = [
@@ -74,7 +74,7 @@ def with_unsigned_operands(call: Call) -> Call:
 
 
 def with_wrapped_result(call: Call, result: Node) -> Node:
-    """The exact result of an op, brought into the range of its type."""
+    """Wraps an op's exact result into the range of its integer type."""
     if call.op not in _OVERFLOWING or result.dtype == F32:
         return result
     kind = call.element_type(0)

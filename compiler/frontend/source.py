@@ -41,7 +41,10 @@ class Source:
         return bool(inputs) and all(declared_shape(value)[:1] == [None] for value in inputs)
 
     def read(self, known: Mapping[str, Shape] | None = None, batch: int = 1) -> Imported:
-        """Float IR for `batch` samples. Other dynamic sizes come from `known` shapes, or with None from a stand-in."""
+        """Imports float IR for `batch` samples.
+
+        Other dynamic sizes come from `known`, or are defaults if it is None.
+        """
         if isinstance(self.model, Program):
             return Imported(self.model, [], {})
         shapes = {}
@@ -95,7 +98,7 @@ def _read_folder(folder: Path) -> Source:
 
 
 def open_source(model: Any, example_inputs: Any = None, factory: str | None = None, trust: bool = False) -> Source:
-    """`trust` allows a `.pt2` file, which PyTorch cannot load without running code that the file may hold."""
+    """Loads a model of any supported kind. `trust` allows a `.pt2` file, which can run code as it loads."""
     if not isinstance(model, str | os.PathLike):
         return _named(_reader().export_module(model, example_inputs), type(model).__name__)
     path = Path(model)

@@ -53,7 +53,7 @@ def _from_onnx(path: Path, name: str | None) -> Any:
 
 
 def _from_checkpoint(path: Path, name: str | None) -> Any:
-    """Safetensors in one file needs no torch, unless NumPy lacks its type."""
+    """Reads one tensor. A single safetensors file needs no torch, unless NumPy lacks the tensor's type."""
     file = path / "model.safetensors" if path.is_dir() else path
     with suppress(SafetensorError, OSError, TypeError, AttributeError), safe_open(file, "numpy") as stored:
         shapes = {key: stored.get_slice(key).get_shape() for key in stored.keys()}  # noqa: SIM118
@@ -71,7 +71,7 @@ def _from_checkpoint(path: Path, name: str | None) -> Any:
 
 
 def read_tensor(path: Path, name: str | None) -> Any:
-    """An array or a torch tensor. A file with one tensor needs no name."""
+    """Reads a tensor, as an array or a torch tensor. A file with one tensor needs no name."""
     suffix = path.suffix.lower()
     if not path.exists():
         raise IcosaError(f"cannot read {path}: no such file or folder")

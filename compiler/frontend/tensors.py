@@ -19,7 +19,7 @@ NOT_REAL = (TensorProto.UNDEFINED, TensorProto.STRING, TensorProto.COMPLEX64, Te
 
 
 def type_name(kind: int) -> str:
-    """Such as `float16` or `int8`."""
+    """The name of an ONNX element type, such as `float16` or `int8`."""
     name = TensorProto.DataType.Name(kind).lower() if kind in TensorProto.DataType.values() else "undefined"
     return {"float": "float32", "double": "float64"}.get(name, name)
 
@@ -44,7 +44,7 @@ def is_plain(value: onnx.ValueInfoProto) -> bool:
 
 
 def declared_shape(value: onnx.ValueInfoProto) -> list[int | None]:
-    """None marks a dynamic size."""
+    """The shape that the file declares, with None for each dynamic size."""
     return [dim.dim_value if dim.dim_value > 0 else None for dim in value.type.tensor_type.shape.dim]
 
 
@@ -78,7 +78,7 @@ def read_array(tensor: TensorProto, folder: Path) -> Array:
 
 
 def weights_node(tensor: TensorProto, folder: Path) -> Node:
-    """A constant. It has no data if its external file is missing."""
+    """Imports a tensor as a constant node, which has no data if its external file is missing."""
     type_ = Type(ir_dtype(tensor.data_type), tuple(tensor.dims))
     file = next((entry.value for entry in tensor.external_data if entry.key == "location"), None)
     if tensor.data_location == TensorProto.EXTERNAL and file and not (folder / file).exists():

@@ -29,7 +29,7 @@ _TRACED_ROWS = 31  # the most rows whose dependence on each other is followed
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """The exporter logs, warns and prints whole graphs, even when it succeeds."""
+    """Silences the exporter, which logs, warns and prints whole graphs even when it succeeds."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
@@ -53,7 +53,7 @@ def _evaluating(module: torch.nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def explained(failure: str) -> Iterator[None]:
-    """User code and the exporter can raise anything."""
+    """Turns any exception from user code or the exporter into an `IcosaError` that starts with `failure`."""
     try:
         yield
     except IcosaError:
@@ -73,7 +73,7 @@ _UNTRANSLATED: dict[Any, Any] = {torch.ops.aten.cdist.default: _distances}  # op
 
 
 def _may_mutate(node: torch.fx.Node) -> bool:
-    """Two norms update their running statistics without declaring it."""
+    """Whether an op may write to its operands. Two norms update running statistics without declaring it."""
     schema = getattr(node.target, "_schema", None)
     if node.op != "call_function" or schema is None:
         return isinstance(node.target, torch._ops.HigherOrderOperator)
@@ -179,7 +179,7 @@ def _unwrap_paths(model: onnx.ModelProto) -> None:
 
 
 def _trial(module: torch.nn.Module, inputs: dict[str, torch.Tensor]) -> Trial:
-    """Some inputs and the module's own outputs. An example of one value would hide much, so it becomes noise."""
+    """Runs the module once, to check the import against later. A constant example is replaced by noise."""
     noise = torch.Generator().manual_seed(0)
     blank = {name for name, x in inputs.items() if x.is_floating_point() and x.numel() and x.min() == x.max()}
     given = {name: torch.rand(x.shape, generator=noise).to(x) if name in blank else x for name, x in inputs.items()}
@@ -190,7 +190,7 @@ def _trial(module: torch.nn.Module, inputs: dict[str, torch.Tensor]) -> Trial:
 
 
 def export_module(module: Any, examples: Any = None, dynamic_batch: bool = True) -> Source:
-    """A stack of icosa.nn layers with state is exported as its step function."""
+    """Exports a module to ONNX. A stack of icosa.nn layers with state is exported as its step function."""
     if not isinstance(module, torch.nn.Module):
         raise IcosaError(f"a model is a path or a torch.nn.Module, not {type(module).__name__}")
     with explained("PyTorch could not export the module"), quiet(), _evaluating(module):

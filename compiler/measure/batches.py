@@ -32,7 +32,7 @@ def _batched_inputs(source: Source, single: Program) -> set[str]:
 
 
 def checked_batch(source: Source, single: Program, shapes: Mapping[str, Shape] | None) -> Program | None:
-    """The model read for `FEW_ROWS` rows, or None if it takes no such batch. It refuses one whose rows interact.
+    """Imports the model for `FEW_ROWS` rows, and raises if they interact. None if it takes no such batch.
 
     `single` is the model as it was imported, for one row.
     """

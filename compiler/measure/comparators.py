@@ -27,7 +27,7 @@ class UnavailableError(Exception):
 
 
 def drive(program: Program, step: FloatStep, inputs: Mapping[str, Array]) -> Arrays:
-    """Every output of `step` that is not state, as float32 or int64."""
+    """Runs `step` over all steps and streams, feeding state back. Returns the other outputs, as float32 or int64."""
     steps, streams = next(iter(inputs.values())).shape[:2]
     following = {next_name(x.name): x for x in program.states}
     results: Arrays = {}
@@ -102,7 +102,7 @@ def run_onnx_runtime(pipeline: Pipeline, rows: Rows, batched: bool) -> Arrays:
 
 
 def named(unavailable: UnavailableError | None) -> dict[str, str]:
-    """The manifest's record of the comparator."""
+    """The manifest's record of what ran the float model, and why if it was not ONNX Runtime."""
     if unavailable is None:
         return {"comparator": "ONNX Runtime"}
     return {"comparator": "NumPy", "comparator_reason": str(unavailable)}
@@ -117,7 +117,7 @@ def run_source(pipeline: Pipeline, served: Program, rows: Rows) -> tuple[Arrays,
 
 
 def takes_batches(pipeline: Pipeline, served: Program) -> bool:
-    """Whether the source takes any batch. It refuses one whose samples affect each other, as each is served alone."""
+    """Whether the source takes any batch size. Raises if its samples interact, since each is served alone."""
     if pipeline.batched is None:
         batch = batches.checked_batch(pipeline.source, pipeline.imported, pipeline.shapes)
         ranges = {x.name: x.bounds for x in served.inputs}
@@ -126,7 +126,7 @@ def takes_batches(pipeline: Pipeline, served: Program) -> bool:
 
 
 def check_import(pipeline: Pipeline) -> None:
-    """The imported program must give what the module itself gave, on the first rows of its trial."""
+    """Raises unless the imported program reproduces the PyTorch module's outputs on a few trial rows."""
     program, (feeds, expected) = pipeline.simplified, pipeline.source.trial or ({}, [])
     if not feeds or any(feeds[x.name].shape[1:] != x.shape[1:] for x in program.inputs):
         return
@@ -141,7 +141,7 @@ def check_import(pipeline: Pipeline) -> None:
 
 
 def _try_a_batch(batch: Program, program: Program, ranges: Mapping[str, Bounds]) -> bool:
-    """Rows that do not mix can still be told their place in the batch by a constant, which a trial shows."""
+    """Checks that rows give the same outputs in a batch as alone. A constant could tell them their position."""
     rng, count = np.random.default_rng(0), batches.FEW_ROWS
     feeds = {
         x.name: rng.random((count, *x.shape)) + 0.25

@@ -19,7 +19,7 @@ _GAP_OCTAVES, _GAP_EVIDENCE = 3, 24
 
 
 def finite(x: Array) -> Array:
-    """An infinity as the largest float32 of its sign, which is how the served program may hold it."""
+    """Replaces each infinity with the largest float32 of its sign, as the served program may."""
     return x if x.dtype.kind != "f" or np.isfinite(x).all() else x.clip(-_LARGEST_FLOAT, _LARGEST_FLOAT)
 
 
@@ -33,7 +33,7 @@ def relative_error(before: Array, after: Array) -> float:
 
 
 def _without_masks(x: Array) -> Iterator[Array]:
-    """Flags for every value, and then for those that remain as each band of far larger values is set aside.
+    """Yields selections of `x`: all of it, then what remains as each band of far larger values is set aside.
 
     A band lies above several empty octaves. The chance of such a gap above n values is 2^(-n * octaves), so it takes
     a wide gap or many values.
@@ -73,7 +73,7 @@ def holds_shares(x: Array) -> bool:
 
 
 def _integer_error(before: Array, after: Array) -> float:
-    """Values that fit a byte are quantised ones. They have no mask, and their zero point is no part of their size."""
+    """The column error of integers. If they fit a byte they are quantised, so the zero point is taken off."""
     if np.ptp(before) < 256:
         zero_point = np.median(before)
         return _column_error(

@@ -9,7 +9,7 @@ from icosa.ir.types import Array
 
 
 def walk(program: Program, value_of: Callable[[Node, list[Array]], Array]) -> dict[str, Array]:
-    """The outputs, where `value_of` gives each node's value from those of its operands."""
+    """Evaluates the program's outputs. `value_of` computes each node's value from those of its operands."""
     last_user = {operand: node for node in program.nodes for operand in node.inputs}
     kept = set(program.outputs.values())
     kept.update(x for loop in program.loops.values() for node in loop.members for x in node.inputs)

@@ -42,7 +42,7 @@ def _row_scores(interface: Interface, output: Array, labels: Array, kind: Kind) 
 
 
 def _standard_error(differences: Array, steps: int, streams: int) -> float:
-    """The steps of a stream are not independent, so whole streams are the samples where there are several."""
+    """The standard error of the mean. Steps are correlated, so with several streams each is one sample."""
     samples = differences.reshape(steps, streams, -1).mean((0, 2)) if streams > 1 else differences
     return float(samples.std(ddof=1) / np.sqrt(len(samples))) if len(samples) > 1 else 0.0
 
@@ -68,7 +68,7 @@ def _score_gaps(old: Mapping[str, Array], new: Mapping[str, Array], unit: str, r
 
 
 def output_error(before: Array, after: Array, kind: Kind) -> float:
-    """What the bar binds in one output `[steps, streams, *shape]`: the share that differs, or the balanced error."""
+    """The error that the bar limits: the share of choices that differ, or else the balanced RMS error."""
     if kind == Kind.CHOICE:
         return float((before != after).mean())
     rows = before.shape[0] * before.shape[1]
@@ -77,7 +77,7 @@ def output_error(before: Array, after: Array, kind: Kind) -> float:
 
 
 def _output_figures(before: Array, after: Array, kind: Kind, labelled: bool) -> dict[str, Any]:
-    """The bar binds `differs` or `balanced_rms`. An output that class labels score has neither."""
+    """One output's errors. The bar limits `differs` or `balanced_rms`; with `labelled`, accuracy replaces both."""
     is_choice = kind == Kind.CHOICE
     figures = {} if is_choice else {"relative_rms": distance.relative_error(before, after)}
     if not labelled:
@@ -95,7 +95,7 @@ def _beats_guessing(hits: Array, labels: Array) -> bool:
 
 
 def _top_choices(before: Array, after: Array) -> dict[str, Any]:
-    """A near tie is a row whose two best scores are within a twentieth of the best one's lead over the mean."""
+    """Top-1 agreement, and near ties: rows whose top two are within 1/20 of the best one's lead over the mean."""
     second, best = np.moveaxis(np.partition(before, -2)[..., -2:].astype(np.float64), -1, 0)
     close = best - second <= (best - before.mean(-1, np.float64)) / 20
     changed = before.argmax(-1) != after.argmax(-1)
@@ -113,7 +113,7 @@ def _agreement(interface: Interface, before: Mapping[str, Array], after: Mapping
 def compare(
     interface: Interface, rows: Rows, before: Mapping[str, Array], after: Mapping[str, Array], kinds: Mapping[str, Kind]
 ) -> dict[str, Any]:
-    """`after` against `before`.
+    """Scores the outputs `after` against the reference outputs `before`.
 
     `outputs` has each output's errors, and `relative_rms` is the worst of those that hold quantities.
     """

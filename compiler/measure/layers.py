@@ -20,14 +20,14 @@ _ROWS, _VALUES = 2048, 1 << 24
 
 
 def _mean_angle(weights: Array, snapped: Array) -> float:
-    """In degrees, over the blocks that are not zero."""
+    """The mean angle in degrees between a block of weights and its snap. Zero blocks are left out."""
     sizes = np.linalg.norm(weights, axis=-1).astype(np.float64) * np.linalg.norm(snapped, axis=-1)
     cosines = (weights * snapped).sum(-1)[sizes > 0] / sizes[sizes > 0]
     return float(np.degrees(np.arccos(cosines.clip(-1, 1))).mean()) if cosines.size else 0.0
 
 
 class Probed:
-    """The served program again, with every map's operands and every clamp's count as outputs."""
+    """A copy of the served program that also outputs each map's operands and each clamp's count."""
 
     def __init__(self, program: Program, snaps: Mapping[Node, SnappedMap], activations: str, backend: str) -> None:
         self.program, self.probes = probed(program)
@@ -42,7 +42,7 @@ class Probed:
             return self._session.advance(rows.inputs, rows.steps, rows.streams)
 
     def added_errors(self, probe: Probe, served: Mapping[str, Array]) -> dict[str, float]:
-        """Against the float map on the same served input, so that no inherited drift is counted."""
+        """The error that one map adds. The float map gets the served input, so earlier errors do not count."""
         x, weights, route = probe.operands(served)
         exact, rounded = (probe.node.evaluate([x, w, route]) for w in (weights, self.snapped(probe)[None]))
         y = served[probe.y].reshape(exact.shape)
@@ -63,7 +63,7 @@ class Probed:
         return gaps
 
     def layers(self, served: Mapping[str, Array], trained: Mapping[str, Array]) -> list[dict[str, Any]]:
-        """One entry a map. Its saturations are those since the map before it; the last also has those after."""
+        """The errors of each map. A map is charged the saturations since the one before; the last gets the rest too."""
         clamped = [0] * (len(self.probes) + 1)
         position = 0
         for number, gap in enumerate(self.lowered.gaps):

@@ -52,7 +52,7 @@ _RECIPES = (_Recipe(1, False), _Recipe(1, True), _Recipe(1000, True), _Recipe(-1
 
 
 def _made_up(port: Port, steps: int, streams: int, recipe: _Recipe, rng: np.random.Generator) -> Array:
-    """Before scaling, floats are normal in even streams. In odd ones they lie between 0 and 1, as most domains do."""
+    """Random values for one input. Floats are normal in even streams, and between 0 and 1 in odd ones."""
     shape = (steps, streams, *port.node.shape)
     if port.is_float:
         values = rng.standard_normal(shape, np.float32)
@@ -104,7 +104,7 @@ class _FloatModel:
         return self._noise(y, y * (_FLOAT_NOISE if node.op in _SUMS else _OP_NOISE))
 
     def _step(self, feeds: Arrays) -> Arrays:
-        """A stream in which a NaN arises is outside the model's domain, and is flagged in the output `_UNDEFINED`."""
+        """Runs one step. The extra output `_UNDEFINED` flags each stream in which a NaN arose."""
         undefined = np.zeros(len(next(iter(feeds.values()))), bool)
 
         def value_of(node: Node, operands: list[Array]) -> Array:
@@ -157,7 +157,7 @@ def _errors(before: Array, after: Array, kind: Kind) -> dict[str, float]:
 
 @dataclass
 class Check:
-    """The outcome. `record` goes in the manifest."""
+    """The outcome of the check on made-up inputs. `record` goes in the manifest."""
 
     record: dict[str, Any]
     findings: list[Finding]
@@ -177,7 +177,7 @@ class _Checker:
         }
 
     def findings(self, rows: Rows, expected: Arrays, errors: Mapping[str, _Errors]) -> Iterator[Finding]:
-        """`errors` has an entry for each thing that was compared with the float model."""
+        """Reports errors that rounding cannot explain. `errors` is keyed by what was compared with the float model."""
         if all(error <= TOLERANCE for part in errors.values() for error in part.values()):
             return
         noisy = [self.errors(expected, self.noisy.run(rows)) for _ in range(_NOISY_RUNS)]

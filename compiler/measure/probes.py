@@ -31,7 +31,7 @@ class Probe(NamedTuple):
 
 
 def probed(program: Program, input_rows: int | None = None) -> tuple[Program, list[Probe]]:
-    """With `input_rows`, only inputs and routes are given, and at most that many evenly spaced rows of them.
+    """Adds each map's input, dynamic route and result to the program's outputs, and each codebook's choices.
 
     Without, the choices of each codebook are outputs too.
     """
@@ -47,7 +47,7 @@ def probed(program: Program, input_rows: int | None = None) -> tuple[Program, li
 
 
 def affordable(rows: Rows, program: Program, most_rows: int, most_values: int, short: int | None = None) -> Rows:
-    """Evenly spaced streams, or the first steps, within both limits. Many streams are cut to `short` steps."""
+    """Samples evenly spaced streams and their first steps, within both limits. Many streams get `short` steps."""
     count = max(1, min(most_rows, most_values // sum(x.size for x in program.outputs.values())))
     steps = min(rows.steps, count, max(short or count, count // rows.streams))
     stride = -(-rows.streams // max(1, count // steps))
@@ -56,7 +56,7 @@ def affordable(rows: Rows, program: Program, most_rows: int, most_values: int, s
 
 
 def spread(x: Array, route: Array, choices: int) -> Array:
-    """`[rows, choices, 4]`: the blocks that a dynamic route picked, each where its weights are. The rest are zero."""
+    """Scatters the blocks that a dynamic route picked to their places in `[rows, choices, 4]`. The rest are zero."""
     route = route.reshape(-1, route.shape[-1])
     blocks = np.zeros((len(route), choices, 4), np.float32)
     np.add.at(blocks, (np.arange(len(route))[:, None], route), x.reshape(*route.shape, 4))

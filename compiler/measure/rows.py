@@ -52,7 +52,7 @@ class Data:
         return {} if isinstance(self.content, str) else {name: x.shape for name, x in self.content.items()}
 
     def sha256(self) -> str:
-        """Of the values, whatever their dtype and however the file was saved."""
+        """Hashes the values, whatever their dtype and however the file was saved."""
         if isinstance(self.content, str):
             return hashlib.sha256(self.content.encode()).hexdigest()
         digest = hashlib.sha256()
@@ -62,7 +62,7 @@ class Data:
         return digest.hexdigest()
 
     def split(self, interface: Interface) -> tuple[Data | None, Data]:
-        """A quarter to calibrate on, and the rest. Too little data is all kept for evaluation."""
+        """Splits off a quarter to calibrate on. Too little data is all kept for evaluation."""
         if isinstance(self.content, str):
             cut = len(self.content) // 4
             return (

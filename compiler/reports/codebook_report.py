@@ -27,7 +27,7 @@ def _text(x: float, y: float, text: str, colour: str = _INK, anchor: str = "star
 
 
 def _disc(axes: Array, pairs: int) -> Iterator[str]:
-    """Each line's shadow in its three widest directions, as a point of a hemisphere, with equal areas kept equal."""
+    """Plots the axes on a disc: projected on their three principal directions, then by an equal-area map."""
     principal = np.linalg.svd(axes, full_matrices=False)[2][:3]
     shadows = np.pad(axes @ principal.T, ((0, 0), (0, 3 - len(principal))))
     shadows /= np.linalg.norm(shadows, axis=1, keepdims=True).clip(1e-12) * np.where(shadows[:, 2:] < 0, -1, 1)
@@ -58,7 +58,7 @@ def _histogram(axes: Array) -> Iterator[str]:
 
 @dataclass
 class CodebookReport(Report):
-    """A verdict is no rule, so the report is always `ok`."""
+    """A codebook's statistics beside a random control's. No rule judges them, so the report is always `ok`."""
 
     name: str
     axes: Array  # [axes, D]

@@ -92,5 +92,5 @@ def as_calls(
 
 
 def merged(result: Array, stacked: bool) -> Array:
-    """A result `[steps, streams, *shape]`, laid out as its inputs were."""
+    """Reshapes a result `[steps, streams, *shape]` to the layout that its inputs had."""
     return result.reshape(-1, *result.shape[2 if stacked else 3 :])

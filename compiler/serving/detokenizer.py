@@ -11,7 +11,7 @@ _MOST_HELD = 64  # the pieces that may wait for a character to be completed
 
 
 class Detokenizer:
-    """Text that has been given out is never taken back. Bytes that are not UTF-8 become U+FFFD.
+    """Decodes tokens one at a time, and never retracts text. Bytes that are not UTF-8 become U+FFFD.
 
     A byte-fallback decoder discards a whole run of byte tokens if one is invalid, so such runs are decoded here.
     """
@@ -30,7 +30,7 @@ class Detokenizer:
         return list(self._bytes.decode(b"", final=True))
 
     def _pieces(self, token: int) -> list[str]:
-        """The token's own piece, or the characters that its byte completes. A number with no token gives none."""
+        """The token's text, or the characters that its byte completes. An id outside the vocabulary gives none."""
         piece = self._tokenizer.id_to_token(token)
         if piece is None:
             return []
@@ -39,14 +39,14 @@ class Detokenizer:
         return [*self._end_bytes(), piece]
 
     def _release(self, text: str) -> str:
-        """Gives what the held pieces add to the context's text, and makes them part of the context."""
+        """Decodes the pending pieces in the context of those before them, and adds them to that context."""
         known = os.path.commonprefix([self._text(self._context), text])  # noqa: RUF071 (these are not paths)
         self._context = (self._context + self._held)[-_CONTEXT:]
         self._held = []
         return text[len(known) :]
 
     def add(self, token: int) -> str:
-        """The text that this token completes."""
+        """Takes the next token, and returns the text that it completes."""
         self._held += self._pieces(token)
         text = self._text(self._context + self._held)
         if text.endswith("\ufffd") and len(self._held) < _MOST_HELD:
@@ -54,6 +54,6 @@ class Detokenizer:
         return self._release(text)
 
     def finish(self) -> str:
-        """The text that was still waiting for the rest of a character."""
+        """Flushes the text that was still waiting for the rest of a character."""
         self._held += self._end_bytes()
         return self._release(self._text(self._context + self._held))

@@ -14,7 +14,7 @@ _GROWTH = 16
 
 
 def start_states(records: Records, streams: int, seed: int | None) -> Array:
-    """Zero state. Stream n samples as it would alone with `seed + n`."""
+    """Makes each stream's zero state. Stream n samples as it would alone with `seed + n`."""
     states = records.states.zeros(streams)
     for stream in range(streams if seed is not None else 0):
         own = (seed or 0) + stream

@@ -73,7 +73,7 @@ def _tensors(values: Any) -> list[Tensor]:
 
 
 class TrainingAudit(TorchDispatchMode):
-    """Use it as a context manager around some steps of training. `report` then holds the findings.
+    """A context manager that checks the rules on some steps of training. `report` then holds the findings.
 
     It changes no result, but slows training, so audit a few steps and not a whole run.
     """
@@ -101,7 +101,7 @@ class TrainingAudit(TorchDispatchMode):
         return result
 
     def _place(self, backward: bool) -> Location:
-        """The user's innermost line. A built-in backward op has none, and takes that of its forward op."""
+        """Locates the current op at the user's innermost line. A built-in backward op takes its forward op's."""
         frames, frame = [], inspect.currentframe()
         while frame and not (backward and frame.f_code.co_name == "_engine_run_backward"):
             if Path(frame.f_code.co_filename).parent != Path(__file__).parent:
@@ -172,7 +172,7 @@ class TrainingAudit(TorchDispatchMode):
     def _sums(
         self, name: str, arguments: Sequence[Any], result: Tensor, place: Location, backward: bool
     ) -> Iterator[Finding] | None:
-        """Counts a sum of products. It gives that sum's findings, to be taken in the forward pass only."""
+        """Counts the multiply-adds of a product, and returns its findings, which only the forward pass should use."""
         if name in _PRODUCTS:
             a, b = arguments[_PRODUCTS[name] :][:2]
             self._count(result.numel() * a.shape[-1], place, backward)
@@ -210,5 +210,5 @@ class TrainingAudit(TorchDispatchMode):
             raise AssertionError(str(report))
 
     def enter_in_sheet(self, path: files.PathLike) -> None:
-        """Writes the result, whatever it is, as the sheet's `experiment.scan`."""
+        """Records the result, pass or fail, as the sheet's `experiment.scan`."""
         sheet.enter_scan(path, self.report.findings, " ".join(self.report.summary()))

@@ -20,7 +20,7 @@ _PAIR = 31  # a product of two activations has both their positions, this many b
 
 @dataclass(frozen=True)
 class _Origin:
-    """A tensor as elements of a source: the last value that was computed, and not just moved."""
+    """Where a tensor's elements lie in its source: the last value that was computed, and not just moved."""
 
     source: object
     shape: tuple[int, ...]

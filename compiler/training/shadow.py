@@ -109,7 +109,7 @@ class Shadow:
     def record(
         self, name: str, arguments: Sequence[Any], options: dict[str, Any], result: torch.Tensor, moves: bool
     ) -> None:
-        """A move of every element changes nothing. Any other op with no meaning here gives a new, unknown value."""
+        """Mirrors one PyTorch op in IR. An op that only moves elements is skipped; an unknown one gives a new input."""
         given = [*arguments, *(options[key] for key in ("alpha", "min", "max") if key in options)]
         tensors = [x for x in (arguments[0] if name in ("cat", "stack") else arguments) if isinstance(x, torch.Tensor)]
         if name in _MEANINGS and "rounding_mode" not in options:
@@ -126,7 +126,7 @@ class Shadow:
         self.results.append(node)
 
     def take_program(self) -> Program:
-        """All that was recorded since the last call. It is then forgotten, so that a long run takes no more memory."""
+        """Returns what was recorded since the last call, and forgets it, so that memory does not grow."""
         inputs = tuple(node for node in ancestors(self.results) if node.op == INPUT)
         program = Program(TRAINING, inputs, {str(number): node for number, node in enumerate(self.results)})
         self.nodes.clear()

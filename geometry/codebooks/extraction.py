@@ -24,7 +24,7 @@ AGGREGATIONS: dict[str, Callable[[Array], Array]] = {
 
 
 def _call(model: Any, inputs: Any) -> Any:
-    """A torch module runs in evaluation mode, with no gradient, and is left as it was."""
+    """Calls the model. A torch module runs in evaluation mode, with no gradient, and is left as it was."""
     torch = sys.modules.get("torch")  # whoever has a module has imported it
     with ExitStack() as stack:
         if torch:

@@ -36,7 +36,7 @@ def _frame(axes: Array) -> Array:
 
 
 def _guesses(a: Array, b: Array) -> Array:
-    """Rotations `[starts, D, D]`."""
+    """Starting rotations `[starts, D, D]` for the search."""
     frame, points = _frame(a), signed(b)
     cosines, paths, costs = b @ points.T, 2 * np.arange(len(b))[:, None], np.zeros(len(b))
     for step in range(1, len(frame)):
@@ -64,7 +64,7 @@ def _refined(a: Array, b: Array, rotation: Array) -> Alignment:
 
 
 def align(a: Any, b: Any) -> Alignment:
-    """The best that the search finds. The codebooks may differ in size."""
+    """Searches for the rotation that best aligns two codebooks, which may differ in size."""
     a, b = unit_axes(a), unit_axes(b)
     if a.shape[1] != b.shape[1]:
         raise ValueError(f"the codebooks have {a.shape[1]} and {b.shape[1]} dimensions, so they cannot be aligned")
@@ -75,5 +75,5 @@ def align(a: Any, b: Any) -> Alignment:
 
 
 def similarity(a: Any, b: Any) -> float:
-    """1 for the same lines. Unrelated codebooks score high too, so read it beside random axes' score."""
+    """Scores two aligned codebooks: 1 for equal axes. Unrelated ones score high too, so compare with random axes."""
     return align(a, b).similarity

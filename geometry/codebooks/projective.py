@@ -18,7 +18,7 @@ _LEAF = 256
 
 
 def as_real(value: Any, name: str = "the rows") -> Array:
-    """A finite array, from an array, nested lists or a torch tensor."""
+    """Converts an array, nested lists or a torch tensor to a real array, and refuses values that are not finite."""
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         value = value.float() if value.is_floating_point() and value.element_size() < 4 else value
@@ -32,7 +32,7 @@ def as_real(value: Any, name: str = "the rows") -> Array:
 
 
 def unit(rows: Array) -> Array:
-    """In float64, and of any size without overflow. A zero row stays zero."""
+    """Normalises rows in float64, without overflow at any size. A zero row stays zero."""
     rows = rows.astype(np.float64)
     peak = np.abs(rows).max(-1, keepdims=True)
     rows /= np.where(peak > 0, peak, 1)
@@ -62,7 +62,7 @@ def icosian_axes() -> Array:
 
 
 def signed(axes: Array) -> Array:
-    """Row 2a is axis a, and row 2a + 1 is its opposite."""
+    """Expands axes to signed codewords: row 2a is axis a, and row 2a + 1 is its opposite."""
     return np.stack([axes, -axes], 1).reshape(-1, axes.shape[1])
 
 
@@ -78,7 +78,7 @@ def _scan(points: Array, queries: Array) -> tuple[Array, Array]:
 
 
 def _leaves(points: Array, index: Array) -> list[Array]:
-    """`index` in small sorted groups of points that lie together."""
+    """Splits `index` into small sorted groups of points that lie close together."""
     if len(index) <= _LEAF:
         return [np.sort(index)]
     chosen, half = points[index], len(index) // 2

@@ -15,7 +15,7 @@ _TRIALS, _CONTROL_ROWS = 200, 1 << 14  # large controls vary little, so they get
 
 
 def _generator(seed: int, purpose: int) -> np.random.Generator:
-    """A stream of its own, so that no control or probe repeats rows that a user drew with the same seed."""
+    """A random generator for one purpose, so that it never repeats rows that a user drew with the same seed."""
     if seed < 0:
         raise ValueError(f"the seed cannot be negative, as {seed} is")
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(0x1C05A, purpose)))
@@ -32,7 +32,7 @@ def uniform_angle(dimension: int) -> float:
 
 
 def pair_angles(axes: Any) -> Array:
-    """In radians, of every pair of axes, or of about two million seeded pairs where there are more."""
+    """The angle in radians between each pair of axes. Beyond about two million pairs, it takes a seeded sample."""
     axes = unit_axes(axes)
     if len(axes) <= _EXACT_AXES:
         cosines = (axes @ axes.T)[~np.tri(len(axes), dtype=bool)]
@@ -44,7 +44,7 @@ def pair_angles(axes: Any) -> Array:
 
 
 def deviation(axes: Any) -> float | None:
-    """The mean angle between axes, less that of uniform lines. One axis has none."""
+    """The mean angle between axes, minus that of uniformly random lines. A single axis has none."""
     angles = pair_angles(axes)
     return float(angles.mean()) - uniform_angle(np.shape(axes)[1]) if angles.size else None
 
@@ -69,7 +69,7 @@ def pentachoron_cv(rows: Any, seed: int = 0) -> float | None:
 
 
 def _probes(rng: np.random.Generator, axes: Array, trials: int = 1) -> Array:
-    """Many axes leave small angles, which an eighth of the probes measure as finely in degrees."""
+    """Random directions to measure the snap error with. With many axes, an eighth as many are as precise."""
     values = _PROBE_VALUES // trials // (8 if len(axes) > _EXACT_AXES else 1)
     return rng.normal(size=(1 + values // axes.shape[1], axes.shape[1]))
 
@@ -97,7 +97,7 @@ class Statistics(NamedTuple):
 
 
 def statistics(found: Collapse, threshold: float = THRESHOLD, mutual: bool = False) -> Statistics:
-    """Of a collapse that was made with these settings."""
+    """The statistics of a collapse that was made with these settings."""
     off, used = deviation(found.axes), utilisation(found.axes)
     secondary = len(collapse(found.axes, threshold, mutual).pairs)
     even = off is not None and abs(off) < MAX_DEVIATION
@@ -106,7 +106,7 @@ def statistics(found: Collapse, threshold: float = THRESHOLD, mutual: bool = Fal
 
 
 def means(trials: list[Statistics]) -> dict[str, Any]:
-    """Each statistic's mean over the trials that have it. That of `clean` is the share that pass."""
+    """Each statistic's mean over the trials that have it. The mean of `clean` is the share of trials that pass."""
     columns = ([x for x in column if x is not None] for column in zip(*trials, strict=True))
     return {name: float(np.mean(x)) if x else None for name, x in zip(Statistics._fields, columns, strict=True)}
 
@@ -120,7 +120,7 @@ def _trials(rows: int, dimension: int) -> int:
 def random_control(
     rows: int, dimension: int, threshold: float = THRESHOLD, mutual: bool = False, seed: int = 0
 ) -> dict[str, Any]:
-    """The `means` of what that many uniformly random rows give, with their `snap_error` and the number of `trials`."""
+    """The mean statistics of as many uniformly random rows, with their `snap_error` and the number of `trials`."""
     rng, count = _generator(seed, 3), _trials(rows, dimension)
     found = [collapse(rng.normal(size=(rows, dimension)), threshold, mutual) for _ in range(count)]
     error = _mean_snap_error([x.axes for x in found], rng)
