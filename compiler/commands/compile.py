@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from icosa.backends.targets.traffic import bytes_read_by_target
 from icosa.commands import outputs
 from icosa.commands.compile_options import Datasets, Options, choose_snap, load_datasets, load_tokenizer
 from icosa.commands.lint import MODEL_RULES, listed
@@ -238,7 +239,7 @@ def _manifest(
         "sheet": options.sheet.record() if options.sheet else None,
         **describe_interface(Interface.of(program)),
         "maps": describe_maps(program, quantised.snaps, options.snap, options.activations),
-        "weights": usage.weight_counts(pipeline.recognised) | {"bytes_read": usage.byte_counts(program)[0]},
+        "weights": usage.weight_counts(pipeline.recognised) | {"bytes_by_target": bytes_read_by_target(program)},
         "calibration": quantised.calibration,
         "bar": options.bar,
         "export_gap": measured.export_gap,

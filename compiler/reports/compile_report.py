@@ -13,6 +13,15 @@ from icosa.rules.findings import Finding
 _GAP_MEASURES = {"snap": "RMS weight error", "table": "error at most", "clamp": ""}
 
 
+def _bytes_a_step(weights: Mapping[str, Any]) -> str:
+    if "bytes_by_target" not in weights:  # a manifest of format 1
+        return f"{weights['bytes_read']:,} as the file stores them; `icosa bench` counts what a target reads"
+    names: dict[int, list[str]] = {}
+    for name, count in weights["bytes_by_target"].items():
+        names.setdefault(count, []).append(name)
+    return "; ".join(f"{count:,} on {', '.join(targets)}" for count, targets in names.items())
+
+
 def _summary_lines(manifest: Mapping[str, Any]) -> Iterator[str]:
     findings, maps, weights = manifest["findings"], manifest["maps"], manifest["weights"]
     broken = {x["decision"] for x in findings if x["waiver"] or x["severity"] == "error"}
@@ -21,7 +30,8 @@ def _summary_lines(manifest: Mapping[str, Any]) -> Iterator[str]:
     yield from labelled("rules passed", f"{passed} (policy {manifest['policy']})")
     blocks = f"{counted(maps['blocks'], 'block')} at {maps['bits_per_block']} bits"
     yield from labelled("size", f"{manifest['bytes']:,} bytes: {counted(maps['count'], 'map')}, {blocks}")
-    yield from labelled("weights read", f"{weights_text(weights)}, {weights['bytes_read']:,} bytes a step")
+    yield from labelled("weights read", weights_text(weights))
+    yield from labelled("bytes a step", _bytes_a_step(weights))
     gap, fresh = manifest["export_gap"], manifest["fresh_gap"]
     if gap or not fresh:
         yield from labelled("export gap", *(gap_lines(gap) if gap else unmeasured_lines(manifest.get("made_up_check"))))

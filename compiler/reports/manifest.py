@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from icosa.geometry.icosian import alphabet
 from icosa.geometry.icosian.snap import Snap, SnappedMap
+from icosa.ir import encodings
 from icosa.ir.graph import Node, Program
 from icosa.ir.ops import MAPS
 from icosa.ir.ports import Interface, Port
@@ -43,7 +43,7 @@ def describe_maps(program: Program, snaps: Mapping[Node, SnappedMap], method: Sn
     return {
         "count": sum(node.op in MAPS for node in program.nodes),
         "blocks": sum(x.codes.size for x in snaps.values()),
-        "bits_per_block": alphabet.BITS,
+        "bits_per_block": encodings.DEFAULT.bits,
         "snap": asdict(method),
         "activations": activations,
         "snapped": hashes,
