@@ -60,7 +60,9 @@ Force = Annotated[bool, Option("--force", help="Replace a file that is not this 
 PolicyName = Annotated[str, Option(help="lawful, lawful-multiply, integer, or a policy file.")]
 SheetPath = Annotated[Path | None, Option(help="The sheet that registers this model.")]
 Strict = Annotated[bool, Option("--strict", help="Make warnings errors, and refuse an unmeasured artifact.")]
-Waivers = Annotated[list[str] | None, Option(metavar="RULE:REASON", help="Accept a finding, on the record.")]
+Waivers = Annotated[
+    list[str] | None, Option(metavar="RULE:REASON", help="Accept a rule's findings. The reason is recorded.")
+]
 Style = Annotated[Format, Option("--format", case_sensitive=False)]
 Backend = Annotated[str, Option(help="cpu, cuda or reference.")]
 Threads = Annotated[int, Option(help="CPU threads. They share out a batch, or one stream's wide maps.")]
@@ -120,11 +122,13 @@ def compile_(
     policy: PolicyName = "lawful",
     strict: Strict = False,
     waive: Waivers = None,
-    calibration: Annotated[str | None, Option(help="A file, none, or split: a quarter of --data.")] = None,
-    fresh: Annotated[Path | None, Option(help="Rows that played no part in any choice, for a second figure.")] = None,
-    tokenizer: Annotated[Path | None, Option(help="A tokenizer.json to carry. By default, the folder's own.")] = None,
-    snap: Annotated[str, Option(help="nearest, or the published greedy or single.")] = "nearest",
-    mantissa_bits: Annotated[int, Option(help="0, 1 or 2. Fewer than 2 are for comparison.")] = 2,
+    calibration: Annotated[
+        str | None, Option(help="Data to fit the snap to: a file, none, or split (a quarter of --data).")
+    ] = None,
+    fresh: Annotated[Path | None, Option(help="Data never used in tuning, to measure a second gap on.")] = None,
+    tokenizer: Annotated[Path | None, Option(help="A tokenizer.json to embed. By default, the model's own.")] = None,
+    snap: Annotated[str, Option(help="How weights are quantised: nearest, greedy or single.")] = "nearest",
+    mantissa_bits: Annotated[int, Option(help="Mantissa bits in a block's scale: 2, or for comparison 0 or 1.")] = 2,
     activations: Annotated[str, Option(help="integer, or icosian to snap the maps' inputs too.")] = "integer",
     style: Style = Format.TEXT,
     factory: Factory = None,
@@ -155,7 +159,7 @@ def compile_(
 def ir(
     model: Annotated[Path, Argument(metavar="MODEL|ARTIFACT")],
     after: Annotated[str | None, Option(help="import, simplify, recognise (the default), lower or schedule.")] = None,
-    target: Annotated[str | None, Option(help="Whose schedule to print. The default is this CPU.")] = None,
+    target: Annotated[str | None, Option(help="The target whose schedule to print. By default, this CPU.")] = None,
     factory: Factory = None,
     trust: Trust = False,
 ) -> None:
@@ -285,18 +289,18 @@ def codebook(
     sample_agg: Annotated[
         str | None, Option(help="Joins the images of [images, patches, V, D]: mean, median, first or cat.")
     ] = None,
-    patch_agg: Annotated[str | None, Option(help="Joins their patches, likewise.")] = None,
+    patch_agg: Annotated[str | None, Option(help="Joins their patches: mean, median, first or cat.")] = None,
     patch_idx: Annotated[int | None, Option(help="Read only this patch.")] = None,
     threshold: Annotated[float, Option(help="The cosine below which two rows are opposite.")] = -0.9,
     mutual: Annotated[bool, Option("--mutual", help="Pair only rows that nominate each other.")] = False,
-    seed: Annotated[int, Option(min=0, help="Of the random control.")] = 0,
+    seed: Annotated[int, Option(min=0, help="The seed of the random rows that stand for chance.")] = 0,
     compare: Annotated[Path | None, Option(help="An .npy file of another codebook's axes, to align with.")] = None,
     output: Annotated[Path | None, Option("--output", "-o", help="Write the axes to this .npy file.")] = None,
     svg: Annotated[Path | None, Option(help="Draw the codebook in this file.")] = None,
     style: Style = Format.TEXT,
     force: Force = False,
 ) -> None:
-    """Judge rows as a projective codebook, beside chance."""
+    """Measure rows as a projective codebook, against random rows."""
     options: dict[str, Any] = {"tensor": tensor, "dim": dim, "threshold": threshold, "mutual": mutual, "seed": seed}
     options |= {"sample_agg": sample_agg, "patch_agg": patch_agg, "patch_idx": patch_idx}
     with _working("collapsing"):
@@ -313,7 +317,7 @@ def sheet_init(
     trust: Trust = False,
     force: Force = False,
 ) -> None:
-    """Draft a sheet that `compile` accepts as it stands, as a candidate."""
+    """Draft a sheet. `compile` accepts it unedited, with the status `candidate`."""
     with _working("hashing the weights"):
         icosa.draft_sheet(model, output, data=data, factory=factory, trust=trust, force=force)
     print(printable(f"wrote {output}"), file=sys.stderr)

@@ -72,6 +72,7 @@ class Pipeline:
         return self.imported if self.imported.stage == SERVED else self.recognised
 
     def findings(self, policy: Policy) -> Iterator[Finding]:
+        """Runs every rule that needs only the model."""
         yield from serving.opaque_ops(self.imported)
         yield from functions.findings(self.imported, policy.settings["activation-fit"])
         threshold = Threshold.of(policy.settings)
@@ -79,15 +80,23 @@ class Pipeline:
             yield from density.findings(self.imported, threshold)
             yield from serving.served_primitives(self.imported)
         else:
-            if threshold.terms < EXACT_TERMS:  # so strict a policy must also see the small stages that stay exact
-                yield from density.findings(recognise(self.simplified, int(threshold.terms)), threshold)
-            else:
-                yield from density.findings(self.recognised, threshold)
-            for node in lookups(self.simplified):
-                if node.inputs[0].shape[-1] > threshold.terms:
-                    yield Finding("dense-kernel", "a read by index is computed as a one-hot product", (node.location,))
-            for node, reason in obstacles(self.recognised):
-                yield Finding("no-integer-form", f"{node.op} has no integer form: {reason}", (node.location,))
+            yield from self._float_findings(threshold)
+        yield from self._policy_findings(policy)
+
+    def _float_findings(self, threshold: Threshold) -> Iterator[Finding]:
+        """Finds the dense sums of a float model, and the ops that cannot be lowered."""
+        if threshold.terms < EXACT_TERMS:  # so strict a policy must also see the small stages that stay exact
+            yield from density.findings(recognise(self.simplified, int(threshold.terms)), threshold)
+        else:
+            yield from density.findings(self.recognised, threshold)
+        for node in lookups(self.simplified):
+            if node.inputs[0].shape[-1] > threshold.terms:
+                yield Finding("dense-kernel", "a read by index is computed as a one-hot product", (node.location,))
+        for node, reason in obstacles(self.recognised):
+            yield Finding("no-integer-form", f"{node.op} has no integer form: {reason}", (node.location,))
+
+    def _policy_findings(self, policy: Policy) -> Iterator[Finding]:
+        """Checks the policy's own `forbid` and `limit` statements."""
         sizes = {
             "weight-bytes": usage.stored_bytes(self.judged),
             "reads-per-step": usage.weight_counts(self.judged)["read"],

@@ -108,7 +108,9 @@ def save(model: nn.Module, folder: str | os.PathLike[str], *, force: bool = Fals
     contents = {"config.json": config.encode(), "model.safetensors": weights}
     existing = [path / name for name in contents if (path / name).exists()]
     if existing and not force and not _is_ours(path / "config.json"):
-        raise FileExistsError(f"{existing[0]} is not icosa.nn's: it will not be overwritten without force=True")
+        raise FileExistsError(
+            f"{existing[0]} was not written by icosa.nn: it will not be overwritten without force=True"
+        )
     path.mkdir(parents=True, exist_ok=True)
     _write(path, contents)
 

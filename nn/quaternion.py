@@ -62,7 +62,7 @@ class QuaternionMap(Layer):
         self.quaternion = nn.Parameter(torch.randn(out_features // 4, in_features // 4, 4) / (12 * self.fan_in) ** 0.5)
         self.bias = nn.Parameter(torch.zeros(out_features)) if bias else None
         self.snapped: tuple[float, Tensor] | None = None
-        self.snap_input: Callable[[Tensor], Tensor] | None = None  # of the rows that the product reads
+        self.snap_input: Callable[[Tensor], Tensor] | None = None  # snaps the rows that the product reads
 
     def arguments(self) -> dict[str, Any]:
         return super().arguments() | {"bias": self.bias is not None}

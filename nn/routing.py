@@ -1,4 +1,4 @@
-"""The way in: turns a dense model into a lawful one that is ready for fine-tuning."""
+"""Turns a dense model into a lawful one that is ready for fine-tuning."""
 
 import copy
 from collections.abc import Callable
@@ -46,12 +46,11 @@ def _routed(layer: nn.Linear | QuaternionMap, keep: float) -> nn.Module:
     inputs, outputs = (n + -n % (4 * groups) for n in (layer.in_features, layer.out_features))
     spare_in, spare_out = inputs - layer.in_features, outputs - layer.out_features
     if isinstance(layer, nn.Linear):
-        blocks, size = _projected(functional.pad(layer.weight, (0, spare_in, 0, spare_out))), layer.weight.norm() / 2
+        blocks = _projected(functional.pad(layer.weight, (0, spare_in, 0, spare_out)))
+        size = layer.weight.norm() / 2  # a quaternion's 4 x 4 matrix has twice its norm
     else:
-        blocks, size = (
-            functional.pad(layer.quaternion, (0, 0, 0, spare_in // 4, 0, spare_out // 4)),
-            layer.quaternion.norm(),
-        )
+        blocks = functional.pad(layer.quaternion, (0, 0, 0, spare_in // 4, 0, spare_out // 4))
+        size = layer.quaternion.norm()
     routed = RoutedLinear(inputs, outputs, keep, layer.bias is not None).to(blocks)
     routed.route.copy_(_best_route(blocks, groups))
     routed.quaternion.copy_(blocks)
@@ -59,11 +58,9 @@ def _routed(layer: nn.Linear | QuaternionMap, keep: float) -> nn.Module:
     routed.set_routed_blocks(kept * size / kept.norm().clamp(min=1e-30))  # so that activations keep their size
     if routed.bias is not None and layer.bias is not None:
         routed.bias.copy_(functional.pad(layer.bias, (0, spare_out)))
-    parts = (
-        [Resize(layer.in_features, inputs)] * bool(spare_in),
-        [Resize(outputs, layer.out_features)] * bool(spare_out),
-    )
-    return Sequential(*parts[0], routed, *parts[1]) if spare_in or spare_out else routed
+    before = [Resize(layer.in_features, inputs)] if spare_in else []
+    after = [Resize(outputs, layer.out_features)] if spare_out else []
+    return Sequential(*before, routed, *after) if before or after else routed
 
 
 def route(model: nn.Module, keep: float = 0.25, swap_activations: bool = False) -> nn.Module:
@@ -83,8 +80,11 @@ def route(model: nn.Module, keep: float = 0.25, swap_activations: bool = False) 
         if swap_activations and type(layer) in _LAWFUL:
             return _LAWFUL[type(layer)]()
         for name, child in layer._modules.items():
-            if child is not None:
-                layer._modules[name] = done[child] = done[child] if child in done else converted(child)
+            if child is None:
+                continue
+            if child not in done:  # a shared module stays shared
+                done[child] = converted(child)
+            layer._modules[name] = done[child]
         return layer
 
     return converted(copy.deepcopy(model))

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 INDEX = "model.safetensors.index.json"
-_WRAPPERS = ("module", "_orig_mod")  # that DataParallel and torch.compile add
-_NESTS = ("state_dict", "model_state_dict", "model")  # under which trainers keep the weights
+_WRAPPERS = ("module", "_orig_mod")  # prefixes that DataParallel and torch.compile add
+_NESTS = ("state_dict", "model_state_dict", "model")  # keys under which trainers keep the weights
 
 
 def _read_file(path: Path) -> dict[str, Tensor]:
@@ -58,7 +58,7 @@ def matched(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor
     """Renames `tensors` to the model's own keys, which must all be found. Tied weights need only one of their names."""
     own, given = model.state_dict(keep_vars=True), {_bare(key): x for key, x in tensors.items()}
     if len(given) < len(tensors):
-        raise ValueError("two weights have the same name but for a wrapper's prefix")
+        raise ValueError("two weights have the same name once `module.` and `_orig_mod.` are removed")
     wanted = {_bare(key) for key in own}
     if given and wanted.isdisjoint(given) and len({re.sub(r"\..*", "", key) for key in given}) == 1:
         given = {key.partition(".")[2]: x for key, x in given.items()}  # the attribute that a trainer kept it in

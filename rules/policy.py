@@ -33,13 +33,17 @@ class Policy:
 
     @property
     def decisions(self) -> list[str]:
-        """The decisions (D11, D23, ...) whose rules this policy all enforces."""
+        """The decisions (D11, D23, ...) for which this policy enforces every rule."""
         partial = {rule.decision for rule in RULES.values() if rule.name not in self.severities}
         return sorted({rule.decision for rule in RULES.values() if rule.decision[0] == "D"} - partial)
 
     @property
     def bar(self) -> dict[str, float]:
-        return {name[4:].replace("-", "_"): value for name, value in self.settings.items() if name.startswith("bar-")}
+        return {
+            name.removeprefix("bar-").replace("-", "_"): value
+            for name, value in self.settings.items()
+            if name.startswith("bar-")
+        }
 
     def own_findings(
         self, uses: Iterable[tuple[str, str, Location]], sizes: Mapping[str, int], where: Mapping[str, str]
@@ -80,4 +84,6 @@ def status(findings: list[Finding]) -> str:
     """The status of an artifact with these findings."""
     if refuses(findings):
         return "refused"
-    return "waived" if any(finding.waiver for finding in findings) else "candidate" if findings else "released"
+    if any(finding.waiver for finding in findings):
+        return "waived"
+    return "candidate" if findings else "released"

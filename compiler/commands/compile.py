@@ -127,7 +127,7 @@ def compile(
 
 
 def _check_output(output: files.PathLike, inputs: list[Any], force: bool) -> None:
-    """Refuses a wrong path before the work starts. A file named as an artifact is judged when it is to be replaced."""
+    """Refuses a wrong path before the work starts. An existing `.icosa` file is checked later, by `_write`."""
     outputs.check_place(output, inputs)
     if Path(output).suffix.lower() != ".icosa":
         outputs.check_kind(output, outputs.ARTIFACT, force)
@@ -166,7 +166,7 @@ def _quantise(pipeline: Pipeline, datasets: Datasets, options: Options) -> _Quan
 def _calibrate(
     pipeline: Pipeline, plain: _Quantised, datasets: Datasets, options: Options, progress: Callable[[str], object]
 ) -> _Quantised:
-    """Fits the snap to data and lowers again. It does nothing if there is no data, or no weight was moved."""
+    """Fits the snap to data and lowers again, unless there is no data, or the snap changed no weight."""
     inexact = snapping.off_the_lattice(plain.snaps)
     source = datasets.calibration or (datasets.held_out if datasets.may_split else None)
     if not inexact or not source:

@@ -23,7 +23,7 @@ def draft_sheet(
     trust: bool = False,
     force: bool = False,
 ) -> None:
-    """Writes a sheet that `compile` accepts as it stands, as a candidate. It replaces a file only with `force`."""
+    """Writes a sheet that `compile` accepts unedited, with the status `candidate`. Only `force` replaces a file."""
     outputs.check_place(output, [model, data])
     outputs.check_kind(output, outputs.DRAFT, force)
     held_out = Data.load(data, Text()) if data is not None else None

@@ -176,7 +176,7 @@ def _cast_to(x: Node, source: int | None, target: int) -> Node:
     y = as_type(x, ir_dtype(target))
     if x.dtype == F32 and integer_range(target)[1] < 127:  # ONNX Runtime rounds, and ONNX's evaluator truncates
         raise UnsupportedError(f"a cast of a float to {type_name(target)}, whose rounding is not specified", reads=[y])
-    if x.dtype == F32:  # one beyond the type has no defined cast
+    if x.dtype == F32:  # the cast of a float outside the type's range is undefined
         return wrapped_if_needed(y, target, may_be_negative=False)
     if source in (TensorProto.UINT32, TensorProto.UINT64):
         return wrapped(y, target)

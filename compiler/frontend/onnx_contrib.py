@@ -135,7 +135,7 @@ def _matmul_n_bits(call: Call) -> Node:
         return constant((fields & (1 << bits) - 1).reshape(outputs, -1), packed.name, F32)
 
     if 8 % bits or call.optional(4):
-        raise UnsupportedError("grouped indices, or bits that fill no byte", reason="unknown")
+        raise UnsupportedError("grouped indices, or a bit width that does not divide a byte", reason="unknown")
     if call.get("weight_prepacked"):
         raise UnsupportedError("weights in a kernel's own layout", reason="unknown")
     zero = call.optional(3) or constant(2.0 ** (bits - 1))

@@ -22,7 +22,7 @@ from icosa.ir.types import Array, Shape
 IR_SUFFIXES = (".ir", ".txt")
 HUB = "hf:"
 type Trial = tuple[dict[str, Array], list[Array]]  # inputs, and what the module gave for them
-_STAND_IN_SIZE = 16  # of a dynamic axis other than the batch, when the model is only being read
+_STAND_IN_SIZE = 16  # the size given to a dynamic axis other than the batch, when no data fixes it
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Source:
 
     name: str
     model: onnx.ModelProto | Program
-    folder: Path = Path()  # of any external weights
+    folder: Path = Path()  # where any external weights lie
     trial: Trial | None = None  # if it came from a module
 
     @property

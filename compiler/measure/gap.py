@@ -107,7 +107,9 @@ def _agreement(interface: Interface, before: Mapping[str, Array], after: Mapping
     """The share of equal values in each output that is an integer, or a float that holds only signs."""
     signs = {name for name, x in before.items() if np.isin(x, (-1, 0, 1)).all() and x.any()}
     discrete = (name for name, port in interface.outputs.items() if name in signs or not port.is_float)
-    return {name: round(float(np.isclose(before[name], after[name], 0, 0.499).mean()), 6) for name in discrete}
+    return {
+        name: round(float(np.isclose(before[name], after[name], rtol=0, atol=0.499).mean()), 6) for name in discrete
+    }
 
 
 def compare(
@@ -126,13 +128,15 @@ def compare(
     name, port = next(iter(interface.outputs.items()))
     scores, labelled = {}, None
     if rows.labels is not None:
-        (old, unit), (new, _) = (_row_scores(interface, x[name], rows.labels, kinds[name]) for x in (before, after))
+        old, unit = _row_scores(interface, before[name], rows.labels, kinds[name])
+        new, _ = _row_scores(interface, after[name], rows.labels, kinds[name])
         scores = _score_gaps(old, new, unit, rows)
         labelled = name if "top1" in old and _beats_guessing(old["top1"], rows.labels) else None
     outputs = {key: _output_figures(before[key], after[key], kinds[key], key == labelled) for key in interface.outputs}
     worst = max((x["relative_rms"] for x in outputs.values() if "relative_rms" in x), default=None)
     result: dict[str, Any] = {"rows": rows.steps * rows.streams, "relative_rms": worst, "outputs": outputs}
-    if kinds[name] != Kind.CHOICE and port.node.shape[-1:] > (1,):
+    has_classes = port.node.shape[-1:] > (1,)
+    if kinds[name] != Kind.CHOICE and has_classes:
         result |= _top_choices(before[name], after[name])
     if agreement := _agreement(interface, before, after):
         result["agreement"] = agreement
@@ -142,12 +146,12 @@ def compare(
 def _over_uor_bar(
     loss: Mapping[str, Any] | None, top1: Mapping[str, Any] | None, noise_band: float
 ) -> Iterator[Finding]:
-    if top1 and abs(top1["lost"] - top1["gained"]) > (
-        allowed := max(24, math.ceil(2 * math.sqrt(top1["lost"] + top1["gained"])))
-    ):
-        yield Finding(
-            "export-gap", f"{top1['lost']} rows are lost at top-1 and {top1['gained']} gained: over {allowed} apart"
-        )
+    if top1:
+        lost, gained = top1["lost"], top1["gained"]
+        allowed = max(24, math.ceil(2 * math.sqrt(lost + gained)))
+        if abs(lost - gained) > allowed:
+            message = f"{lost} rows are lost at top-1 and {gained} gained, which differ by more than {allowed}"
+            yield Finding("export-gap", message)
     if loss and abs(loss["gap"]) > noise_band:
         yield Finding("export-gap", f"the loss moves by {loss['gap']:+.4g}, outside the noise band of {noise_band:g}")
 
@@ -161,11 +165,14 @@ def _outputs_over_bar(outputs: Mapping[str, Mapping[str, float]], bar: Mapping[s
         if (balanced := figures.get("balanced_rms", 0)) > limit:
             whole = figures["relative_rms"]
             message = f"the relative RMS error of output {name} is {balanced:.3g}, over the bar of {limit:g}"
-            note = f"that is among its smaller values: its largest ones would make the error seem {whole:.3g}"
+            note = (
+                f"that error is in its smaller values: the plain RMS error, which the largest dominate, is {whole:.3g}"
+            )
             yield Finding("export-gap", message, note="" if whole > limit else note)
 
 
 def findings(gap: Mapping[str, Any], bar: Mapping[str, Any]) -> Iterator[Finding]:
+    """Reports each figure of a measured gap that is over the bar, and too few rows to judge it on."""
     loss, top1 = gap.get("loss"), gap.get("top1")
     if gap["rows"] < (needed := FEWEST_LABELLED if loss or top1 else FEWEST_ROWS):
         yield Finding("few-rows", f"the export gap is measured on {gap['rows']} rows, and judging it needs {needed}")

@@ -50,7 +50,7 @@ class Probed:
         return {name: round(relative_error(*pair), 6) for name, pair in pairs.items()}
 
     def snapped(self, probe: Probe) -> Array:
-        return self.snaps[probe.node.inputs[1]].values().astype(np.float32)
+        return self.snaps[probe.node.weights].values().astype(np.float32)
 
     def costed_gaps(self, served: Mapping[str, Array]) -> list[dict[str, Any]]:
         """The lowering's record of each snap, table and clamp, with what it cost on these rows."""
@@ -62,17 +62,23 @@ class Probed:
                 gap["clamped"] = int(counts.sum())
         return gaps
 
-    def layers(self, served: Mapping[str, Array], trained: Mapping[str, Array]) -> list[dict[str, Any]]:
-        """The errors of each map. A map is charged the saturations since the one before; the last gets the rest too."""
-        clamped = [0] * (len(self.probes) + 1)
-        position = 0
+    def _saturations(self, served: Mapping[str, Array]) -> list[int]:
+        """For each map, the values clamped since the map before. The last also gets those clamped after it."""
+        if not self.probes:
+            return []
+        counts = [0] * len(self.probes)
+        maps_passed = 0
         for number, gap in enumerate(self.lowered.gaps):
-            clamped[position] += int(np.sum(served.get(f"{CLAMPED}{number}", 0)))
-            position += gap["kind"] == "snap"
-        clamped[max(position - 1, 0)] += clamped.pop() if position else 0
+            counts[min(maps_passed, len(counts) - 1)] += int(np.sum(served.get(f"{CLAMPED}{number}", 0)))
+            if gap["kind"] == "snap":
+                maps_passed += 1
+        return counts
+
+    def layers(self, served: Mapping[str, Array], trained: Mapping[str, Array]) -> list[dict[str, Any]]:
+        """The errors of each map, for the parity report."""
         layers = []
-        for probe, saturations in zip(self.probes, clamped, strict=False):
-            weights = probe.node.inputs[1]
+        for probe, saturations in zip(self.probes, self._saturations(served), strict=True):
+            weights = probe.node.weights
             drift, flips = _input_drift(probe, served, trained)
             layers.append(
                 {

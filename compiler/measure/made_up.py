@@ -29,8 +29,8 @@ from icosa.serving.session import SaturationWarning, Session
 type _Errors = dict[tuple[str, str], float]  # by output and measure
 TOLERANCE = 0.03  # the error that needs no explaining
 _FEWEST_STREAMS, _MOST_STREAMS, _VALUES = 4, 32, 1 << 21
-_STEPS, _LARGE_STEPS = 4, 2  # of a stateful model
-_LARGE_WEIGHTS = 1 << 24  # beyond this many, ONNX Runtime is spared a copy of them
+_STEPS, _LARGE_STEPS = 4, 2  # steps that a stateful model is run for, and a large one
+_LARGE_WEIGHTS = 1 << 24  # a model with more weights is not also loaded in ONNX Runtime
 _WIDEST_RANGE = 1 << 18  # an integer input with no narrower range of its own is kept small
 _NOISY_RUNS = 3
 _UNDEFINED = ".undefined"
@@ -47,7 +47,7 @@ class _Recipe(NamedTuple):
     small_integers: bool
 
 
-# Each is tried only if the model's domain has too few of the inputs before it.
+# Tried in order, until one gives enough inputs that lie in the model's domain.
 _RECIPES = (_Recipe(1, False), _Recipe(1, True), _Recipe(1000, True), _Recipe(-1000, True), _Recipe(0.001, True))
 
 
@@ -65,7 +65,9 @@ def _made_up(port: Port, steps: int, streams: int, recipe: _Recipe, rng: np.rand
 
 
 def _rows(program: Program, interface: Interface, is_large: bool, recipe: _Recipe) -> Rows:
-    steps = 1 if not interface.states else _LARGE_STEPS if is_large else _STEPS
+    steps = 1
+    if interface.states:
+        steps = _LARGE_STEPS if is_large else _STEPS
     values = steps * sum(node.size for node in program.nodes if node.data is None)
     streams = _FEWEST_STREAMS if is_large else min(max(_VALUES // max(values, 1), _FEWEST_STREAMS), _MOST_STREAMS)
     rng = np.random.default_rng(0)
@@ -93,7 +95,7 @@ class _FloatModel:
     def _value(self, node: Node, operands: list[Array]) -> Array:
         if node.op == "quaternion_map":
             x, weights, route = operands
-            if snapped := self.snaps.get(node.inputs[1]):
+            if snapped := self.snaps.get(node.weights):
                 weights = snapped.values().astype(np.float32)[None]
             if self.map_noise:
                 x = self._noise(x, self.map_noise * np.abs(x).max(-1, keepdims=True))

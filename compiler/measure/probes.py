@@ -1,5 +1,6 @@
 """A program with each map's input, route and output as further outputs, and the rows that there is room to probe."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -13,36 +14,53 @@ from icosa.measure.choices import choices
 from icosa.measure.rows import Rows
 
 
+def _merge_steps(values: Array) -> Array:
+    """Makes one axis of samples from the steps and the streams."""
+    return values.reshape(-1, *values.shape[2:])
+
+
 class Probe(NamedTuple):
+    """A map, and the names of the extra outputs that show its values. A name is empty if there is no such output."""
+
     node: Node
     x: str
-    route: str  # empty for a static one
+    route: str  # only a dynamic route is an output
     y: str
 
     def operands(self, values: Mapping[str, Array]) -> list[Array]:
-        """The map's operands, with steps and streams as one axis of samples."""
-        _, weights, route = self.node.inputs
-        chosen = (
-            values[self.route].reshape(-1, *values[self.route].shape[2:]).astype(int)
-            if self.route
-            else route.array[None]
-        )
-        return [values[self.x].reshape(-1, *values[self.x].shape[2:]), weights.array[None], chosen]
+        """The map's input, weights and route in a probed run, each with a leading axis of samples."""
+        route = _merge_steps(values[self.route]).astype(int) if self.route else self.node.route.array[None]
+        return [_merge_steps(values[self.x]), self.node.weights.array[None], route]
+
+
+def _spaced_rows(x: Node, most_rows: int | None) -> Node:
+    rows = x.shape[0]
+    if not most_rows or rows <= most_rows:
+        return x
+    return build.take(x, np.linspace(0, rows - 1, most_rows).astype(np.int64))
 
 
 def probed(program: Program, input_rows: int | None = None) -> tuple[Program, list[Probe]]:
     """Adds each map's input, dynamic route and result to the program's outputs, and each codebook's choices.
 
-    Without, the choices of each codebook are outputs too.
+    With `input_rows`, it adds only the inputs and routes, and at most that many evenly spaced rows of each.
     """
-    outputs, probes = dict(program.outputs) | ({} if input_rows else choices(program)), []
-    for number, node in enumerate(node for node in program.nodes if node.op == "quaternion_map"):
-        route = f".route.{number}" if node.attributes["route"] == "dynamic" else ""
-        probes.append(Probe(node, f".x.{number}", route, "" if input_rows else f".y.{number}"))
-        for name, x in zip(probes[-1][1:], (node.inputs[0], node.inputs[2], node), strict=True):
+    outputs = dict(program.outputs)
+    if not input_rows:
+        outputs |= choices(program)
+    probes = []
+    maps = (node for node in program.nodes if node.op == "quaternion_map")
+    for number, node in enumerate(maps):
+        probe = Probe(
+            node,
+            x=f".x.{number}",
+            route=f".route.{number}" if node.attributes["route"] == "dynamic" else "",
+            y="" if input_rows else f".y.{number}",
+        )
+        probes.append(probe)
+        for name, value in ((probe.x, node.inputs[0]), (probe.route, node.route), (probe.y, node)):
             if name:
-                kept = np.linspace(0, x.shape[0] - 1, min(input_rows or x.shape[0], x.shape[0])).astype(np.int64)
-                outputs[name] = x if len(kept) == x.shape[0] else build.take(x, kept)
+                outputs[name] = _spaced_rows(value, input_rows)
     return with_turns_collected(Program(program.stage, program.inputs, outputs)), probes
 
 
@@ -50,7 +68,7 @@ def affordable(rows: Rows, program: Program, most_rows: int, most_values: int, s
     """Samples evenly spaced streams and their first steps, within both limits. Many streams get `short` steps."""
     count = max(1, min(most_rows, most_values // sum(x.size for x in program.outputs.values())))
     steps = min(rows.steps, count, max(short or count, count // rows.streams))
-    stride = -(-rows.streams // max(1, count // steps))
+    stride = math.ceil(rows.streams / max(1, count // steps))
     inputs = {name: x[:steps, ::stride] for name, x in rows.inputs.items()}
     return Rows(inputs, steps, len(range(0, rows.streams, stride)), None)
 

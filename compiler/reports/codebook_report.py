@@ -107,7 +107,7 @@ class CodebookReport(Report):
         yield from (self._title(), "")
         yield from table_lines(self._table(), range(1, 4))
         yield self._verdict()
-        yield "Chance is as many random rows, collapsed alike. Rank codebooks by snap error."
+        yield "Chance is the result for as many random rows. Rank codebooks by snap error."
         if (spread := self.measured["pentachoron_cv"]) is not None:
             yield f"Pentachoron CV: {spread:.3f}."
         if alike := self.measured["similarity"]:

@@ -38,9 +38,9 @@ def _summary_lines(manifest: Mapping[str, Any]) -> Iterator[str]:
     if fresh:
         yield from labelled("on fresh data", *gap_lines(fresh))
     if calibration := manifest["calibration"]:
-        yield from labelled("calibration", f"{counted(calibration['rows'], 'row')}, kept apart from those")
+        yield from labelled("calibration", f"{counted(calibration['rows'], 'row')}, not used to measure the gap")
     if gap and gap["saturated"]:
-        yield from labelled("saturation", f"{counted(gap['saturated'], 'value')} clamped on those rows")
+        yield from labelled("saturation", f"{counted(gap['saturated'], 'value')} clamped on the held-out rows")
 
 
 @dataclass

@@ -14,14 +14,14 @@ def is_understated(figures: Mapping[str, float]) -> bool:
 def comparator_lines(measured: Mapping[str, Any]) -> Iterator[str]:
     """Warns if the float model was run by NumPy, which is a weaker check than ONNX Runtime."""
     if measured.get("comparator") == "NumPy":
-        yield "the float side is icosa's own import, in NumPy, so a fault in importing would not show"
+        yield "the float model was run from icosa's own import, in NumPy, so an import error would not show"
         yield f"ONNX Runtime was not used: {measured.get('comparator_reason', 'it could not run the model')}"
 
 
 def unmeasured_lines(check: Mapping[str, Any] | None) -> Iterator[str]:
     yield "not measured: there was no data"
     if check and check["rows"]:
-        errors = f"{check['error_with_snapping']:.4f}, and {check['error']:.4f} apart from snapped weights"
+        errors = f"{check['error_with_snapping']:.4f}, and {check['error']:.4f} if the snap's share is left out"
         yield f"on {counted(check['rows'], 'made-up row')}, the error is {errors}"
         yield from comparator_lines(check)
     elif check:
@@ -36,11 +36,11 @@ def gap_lines(gap: Mapping[str, Any]) -> Iterator[str]:
         change = f"{100 * top1['gap']:+.2f} +- {100 * top1['standard_error']:.2f}"
         yield f"{change} points of top-1 accuracy ({top1['before']:.2%} -> {top1['after']:.2%})"
     for name, share in gap.get("agreement", {}).items():
-        yield f"{share:.2%} of {name} is the float model's"
+        yield f"{share:.2%} of {name} matches the float model"
     agreement = f", top-1 agreement {gap['top1_agreement']:.2%}" if "top1_agreement" in gap else ""
     error = "measured" if gap["relative_rms"] is None else f"relative RMS error {gap['relative_rms']:.4f}{agreement},"
     yield f"{error} on {counted(gap['rows'], 'row')}"
     for name, figures in gap.get("outputs", {}).items():
         if is_understated(figures):
-            yield f"{figures['balanced_rms']:.4f} in {name}, once its largest values hide nothing"
+            yield f"balanced error {figures['balanced_rms']:.4f} in {name}: its smaller values are less accurate"
     yield from comparator_lines(gap)

@@ -112,11 +112,11 @@ class ParityReport(Report):
 
     def _divergence(self) -> Iterator[str]:
         if (found := self.measured["divergence"]) and found["token"] is None:
-            yield f"Greedy generation is the float model's for all {found['of']} tokens."
+            yield f"Greedy generation matches the float model for all {found['of']} tokens."
         elif found:
             layer = f" The error there first grows large in map {found['layer']}." if found["layer"] else ""
             choice = f"token {found['served']} in place of {found['float']}"
-            yield f"Greedy generation leaves the float model's after {found['token']} tokens ({choice}).{layer}"
+            yield f"Greedy generation diverges from the float model after {found['token']} tokens ({choice}).{layer}"
 
     def summary(self) -> Iterator[str]:
         yield from table_lines(self._totals(), range(1, 4))

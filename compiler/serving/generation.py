@@ -9,7 +9,7 @@ from icosa.backends.runtime.engine import RANDOM, UNDECIDED, Call, Mode, Records
 from icosa.ir.types import Array
 
 _CHUNK_SECONDS = 0.05
-_CHUNK_TOKENS = 1 << 22  # over all streams
+_CHUNK_TOKENS = 1 << 22  # the most tokens in one call, over all streams
 _GROWTH = 16
 
 

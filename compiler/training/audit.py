@@ -85,7 +85,7 @@ class TrainingAudit(TorchDispatchMode):
         self._findings: dict[Finding, None] = {}
         self._forward_places: dict[int, Location] = {}  # by autograd's sequence number
         self._multiply_adds = {False: 0, True: 0}  # forward and backward
-        self._costliest = 0, Location()  # of the backward products
+        self._costliest = 0, Location()  # the multiply-adds and place of the costliest backward product
         self._ops, self._was_backward = 0, False
         self._in_derivative = False  # whether the current op is part of a derivative that autograd supplies
 
@@ -150,7 +150,8 @@ class TrainingAudit(TorchDispatchMode):
             and torch.Tag.nondeterministic_seeded not in func.tags
         ):
             return [] if self._look_inside(func, arguments, options, results) else unverified
-        if not self._in_derivative:  # it is as lawful as its function, though that of a norm divides by a sum
+        # A built-in derivative is not judged: that of a lawful norm divides by a sum, as a softmax does.
+        if not self._in_derivative:
             for value in results if moves else results[:1]:
                 self._shadow.record(name, arguments, options, value, moves)
         if moves and not backward:

@@ -1,4 +1,7 @@
-"""What a sum of products reads while PyTorch runs. Moves are replayed on positions, when a sum asks for them."""
+"""Finds dense sums while PyTorch runs, by tracking which elements of an earlier tensor each sum reads.
+
+Ops that only move elements are recorded lazily. When a sum needs them, they are replayed on a tensor of positions.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from icosa.rules.findings import Finding
 from icosa.rules.sums.threshold import Threshold
 
-_PAIR = 31  # a product of two activations has both their positions, this many bits apart
+_POSITION_BITS = 31  # a product of two activations packs both their positions into one integer
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class _Origin:
 
 
 def _fresh(tensor: Tensor, is_weights: bool = False) -> _Origin:
+    """The origin of a tensor that is its own source."""
     shape = tuple(tensor.shape)
     return _Origin(object(), shape, lambda: torch.arange(math.prod(shape)).view(shape), is_weights)
 
@@ -58,7 +62,9 @@ class Reads:
         return math.prod(size for size, along in zip(x.shape, coordinates, strict=False) if np.ptp(along))
 
     def move(self, func: Any, arguments: Sequence[Any], options: dict[str, Any], results: Sequence[Tensor]) -> None:
-        name, joins = func.overloadpacket.__name__, not isinstance(arguments[0], Tensor)
+        """Records an op that only rearranges or copies elements."""
+        name = func.overloadpacket.__name__
+        joins = not isinstance(arguments[0], Tensor)  # `cat` and `stack` take a list
         parts = [self.origin(x) for x in (arguments[0] if joins else arguments[:1])]
         if len({part.source for part in parts}) > 1 or name == "embedding":
             weights = all(part.is_weights for part in parts) and name != "embedding"
@@ -80,14 +86,22 @@ class Reads:
             )
 
     def elementwise(self, name: str, operands: Sequence[Tensor], result: Tensor) -> Iterator[Finding]:
-        tensors, shape = [x for x in operands if x.numel() > 1], result.shape
+        """Records an elementwise op. It yields a finding if it adds maps that are dense together."""
+        tensors = [x for x in operands if x.numel() > 1]
+        shape = result.shape
         origins = [self.origin(x) for x in tensors]
         weights = [x.shape for x, origin in zip(tensors, origins, strict=True) if origin.is_weights]
         others = [origin for origin in origins if not origin.is_weights]
-        found = _fresh(
-            result, shape in weights and not any(x.requires_grad and not self.origin(x).is_weights for x in tensors)
+        has_activation = any(x.requires_grad and not self.origin(x).is_weights for x in tensors)
+        only_changes_weights = shape in weights and not has_activation
+        multiplies_activations = (
+            name == "mul"
+            and len(others) == 2
+            and all(x.requires_grad for x in tensors)
+            and tensors[0] is not tensors[1]
         )
-        if found.is_weights or not others:
+        found = _fresh(result)
+        if only_changes_weights or not others:
             found = _fresh(result, bool(weights))
         elif name in ("mul", "div", "neg") and len(others) == 1 and (weights or others[0].products):
             x = others[0]
@@ -95,14 +109,9 @@ class Reads:
             found = _Origin(x.source, x.shape, lambda: x.positions().expand(shape), products=products)
         elif name in ("mul", "div", "neg", "add") and len(others) == 1:  # a scale or a bias
             found = replace(found, pairs=others[0].pairs if name != "add" else None, mapped=others[0].mapped)
-        elif (
-            name == "mul"
-            and len(others) == 2
-            and all(x.requires_grad for x in tensors)
-            and tensors[0] is not tensors[1]
-        ):
+        elif multiplies_activations:
             a, b = others
-            found = replace(found, pairs=lambda: (a.positions() << _PAIR | b.positions()).expand(shape))
+            found = replace(found, pairs=lambda: ((a.positions() << _POSITION_BITS) | b.positions()).expand(shape))
         elif name in ("add", "sub") and len(others) == 2:
             a, b = others
             if a.products and b.products and a.source is b.source:
@@ -114,17 +123,17 @@ class Reads:
         self.origins[result] = found
 
     def total(self, x: Tensor, axes: Sequence[int], result: Tensor) -> Iterator[Finding]:
-        origin, count = self.origin(x), x.numel() // max(result.numel(), 1)
+        """Judges a sum of `x` over `axes`, if its terms are products."""
+        origin = self.origin(x)
+        count = x.numel() // max(result.numel(), 1)
         if not (origin.pairs or origin.products) or not x.numel():
             return
-        positions = (
-            (origin.pairs or origin.positions)()
-            .movedim(tuple(axes), tuple(range(-len(axes), 0)))
-            .reshape(result.numel(), count)
-        )
+        positions = origin.pairs() if origin.pairs else origin.positions()
+        last_axes = tuple(range(-len(axes), 0))
+        positions = positions.movedim(tuple(axes), last_axes).reshape(result.numel(), count)
         reads, terms = torch.unique(positions[0]), count * origin.products
         if origin.pairs:
-            sides = reads >> _PAIR, reads & (1 << _PAIR) - 1
+            sides = reads >> _POSITION_BITS, reads & ((1 << _POSITION_BITS) - 1)
             if count > self.threshold.terms and all(len(torch.unique(side)) > 1 for side in sides):
                 yield Finding("dense-contraction", f"it sums {count} products of two activations")
         elif terms <= 4:  # one block of a larger sum
@@ -134,8 +143,9 @@ class Reads:
             yield from self.dense(terms, min(len(reads) * origin.products, whole), whole)
 
     def product(self, a: Tensor, b: Tensor, result: Tensor) -> Iterator[Finding]:
-        """`a @ b`, for vectors, matrices or batches of them."""
-        inner, on_left = a.shape[-1], self.origin(a).is_weights and not self.origin(b).is_weights
+        """Judges `a @ b`, for vectors, matrices or batches of them."""
+        inner = a.shape[-1]
+        on_left = self.origin(a).is_weights and not self.origin(b).is_weights
         if not a.numel() or not b.numel():
             return
 
@@ -152,9 +162,10 @@ class Reads:
                 yield Finding("dense-contraction", f"it sums {inner} products of two activations")
             return
         grouped = weights.ndim == 3 and weights.stride(0) and not self.origin(weights).gathered
-        first, whole = torch.unique(reads[0, 0]), self._channels(origin, reads[:, 0] if grouped else reads[0, 0])
+        first = torch.unique(reads[0, 0])  # what the first output reads
+        whole = self._channels(origin, reads[:, 0] if grouped else reads[0, 0])
         self.origins[result] = replace(_fresh(result), mapped=(origin, first))
         if self.threshold.is_dense(inner, len(first), whole):
-            used = int(as_rows(weights, not on_left).count_nonzero(-1).max()) or inner  # all zero is only a start
+            used = int(as_rows(weights, not on_left).count_nonzero(-1).max()) or inner  # all zeros are untrained
             routed = Finding("dense-kernel", "a routed map is computed as a full product")
             yield from list(self.dense(used, min(used, len(first)), whole)) or [routed]

@@ -15,7 +15,7 @@ from icosa.ir.types import F32, Type
 from icosa.rules.nonlinear.softmax import TRAINING
 
 _TYPE, _SCALAR = Type(F32, (2,)), Type(F32, (1,))
-# Where each op's two factors start. It is a total of one of them, if the other has no negative element.
+# The position of each product's first factor among its tensor operands.
 _FACTORS = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "convolution": 0, "addmm": 1, "baddbmm": 1, "addmv": 1}
 
 
@@ -49,6 +49,7 @@ def _clamp(x: Node, low: Node | None = None, high: Node | None = None) -> Node:
 
 
 def _totalled(name: str, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The factors of a product that it sums: a product with no negative weight is a weighted total of the other."""
     factors = tensors[_FACTORS[name] :][:2] if name in _FACTORS else ()
     return [x for x, other in permutations(factors, 2) if not other.is_complex() and (other >= 0).all()]
 
@@ -89,6 +90,8 @@ _MEANINGS: dict[str, Callable[..., Node]] = {
 
 
 class Shadow:
+    """The IR node that mirrors each live tensor. Shapes are dropped: a node stands for any element of its tensor."""
+
     def __init__(self) -> None:
         self.nodes: Any = WeakIdKeyDictionary()
         self.results: list[Node] = []
@@ -109,7 +112,7 @@ class Shadow:
     def record(
         self, name: str, arguments: Sequence[Any], options: dict[str, Any], result: torch.Tensor, moves: bool
     ) -> None:
-        """Mirrors one PyTorch op in IR. An op that only moves elements is skipped; an unknown one gives a new input."""
+        """Mirrors one PyTorch op in IR. A move keeps its operand's node, and an unknown op becomes opaque."""
         given = [*arguments, *(options[key] for key in ("alpha", "min", "max") if key in options)]
         tensors = [x for x in (arguments[0] if name in ("cat", "stack") else arguments) if isinstance(x, torch.Tensor)]
         if name in _MEANINGS and "rounding_mode" not in options:

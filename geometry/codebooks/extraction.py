@@ -25,7 +25,7 @@ AGGREGATIONS: dict[str, Callable[[Array], Array]] = {
 
 def _call(model: Any, inputs: Any) -> Any:
     """Calls the model. A torch module runs in evaluation mode, with no gradient, and is left as it was."""
-    torch = sys.modules.get("torch")  # whoever has a module has imported it
+    torch = sys.modules.get("torch")  # if the model is a torch module, torch is already imported
     with ExitStack() as stack:
         if torch:
             stack.enter_context(torch.no_grad())

@@ -12,7 +12,7 @@ from icosa.geometry.codebooks.projective import Array, nearest_axis, signed, uni
 
 MAX_AXES = 2048
 _BEAM, _ROUNDS, _STARTS = 1024, 30, 8
-_JUDGES = 64  # axes that choose among the guesses
+_JUDGES = 64  # how many axes are used to score the starting rotations
 
 
 class Alignment(NamedTuple):

@@ -13,7 +13,7 @@ from icosa.geometry.icosian import icosians
 type Array = NDArray[Any]
 THRESHOLD = -0.9
 _TIE = 1e-14  # what rounding may leave between cosines that are equal
-_COSINES = 1 << 17  # held at a time, so that they stay in the cache
+_COSINES = 1 << 17  # how many cosines are held at a time, so that they stay in the cache
 _LEAF = 256
 
 

@@ -8,16 +8,16 @@ import numpy as np
 from icosa.geometry.codebooks.projective import THRESHOLD, Array, Collapse, collapse, nearest_axis, unit_axes, unit_rows
 
 MAX_DEVIATION, MIN_UTILISATION, MAX_SECONDARY_PAIRS = 0.05, 0.95, 3
-_EXACT_AXES = 2048  # of more, each axis is paired with a sample of the others
+_EXACT_AXES = 2048  # with more axes, each is paired with a sample of the others
 _SIMPLICES = 200
-_PROBE_VALUES = 1 << 19  # in the uniform directions that measure a snap error
+_PROBE_VALUES = 1 << 19  # the total size of the random directions that measure a snap error
 _TRIALS, _CONTROL_ROWS = 200, 1 << 14  # large controls vary little, so they get fewer trials
 
 
 def _generator(seed: int, purpose: int) -> np.random.Generator:
     """A random generator for one purpose, so that it never repeats rows that a user drew with the same seed."""
     if seed < 0:
-        raise ValueError(f"the seed cannot be negative, as {seed} is")
+        raise ValueError(f"the seed must not be negative, but is {seed}")
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(0x1C05A, purpose)))
 
 
