@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from icosa import geometry
+from icosa.geometry.codebooks.extraction import aggregate
 from icosa.geometry.codebooks.uniformity import means
 
 PATCH, SIDE, HIDDEN = 4, 32, 64
@@ -125,7 +126,7 @@ def experiment(label: str, shape: tuple[int, int], runs: list[str], optimiser: s
         for stage, (tables, errors) in results.items():
             if stage == label:
                 OPTIMISERS[optimiser](model, noise, steps)
-            tables.append(geometry.extraction.aggregate(model.rows, images))
+            tables.append(aggregate(model.rows, images))
             errors.append(functional.mse_loss(model(images), images).item())
     for stage, result in reversed(results.items()):
         yield table_row(stage, shape, *result)
