@@ -12,8 +12,9 @@ from icosa.ir.types import Shape
 from icosa.ir.verify import SERVED, verify, verify_served
 from icosa.lowering.lower import Lowered, lower
 from icosa.lowering.obstacles import obstacles
+from icosa.passes.maps.building import EXACT_TERMS
 from icosa.passes.one_hot import lookups
-from icosa.passes.recognise import EXACT_TERMS, recognise
+from icosa.passes.recognise import recognise
 from icosa.passes.simplify import simplify
 from icosa.rules import serving
 from icosa.rules.findings import Finding
@@ -32,7 +33,7 @@ def _verified(program: Program) -> Program:
 
 
 class Pipeline:
-    """Each stage is computed when first asked for. `shapes` fixes dynamic axes; None stands sizes in for them."""
+    """Computes each stage on first use. `shapes` fixes dynamic axes; with None, they get default sizes."""
 
     def __init__(self, source: Source, shapes: Mapping[str, Shape] | None = None) -> None:
         self.source, self.shapes = source, shapes
@@ -62,8 +63,8 @@ class Pipeline:
 
     @property
     def map_weights(self) -> list[Node]:
-        """Those that maps share are listed once."""
-        return list(dict.fromkeys(node.inputs[1] for node in self.recognised.nodes if node.op == "quaternion_map"))
+        """The weights of every map. Shared weights are listed once."""
+        return list(dict.fromkeys(node.weights for node in self.recognised.nodes if node.op == "quaternion_map"))
 
     @property
     def judged(self) -> Program:
@@ -71,6 +72,7 @@ class Pipeline:
         return self.imported if self.imported.stage == SERVED else self.recognised
 
     def findings(self, policy: Policy) -> Iterator[Finding]:
+        """Runs every rule that needs only the model."""
         yield from serving.opaque_ops(self.imported)
         yield from functions.findings(self.imported, policy.settings["activation-fit"])
         threshold = Threshold.of(policy.settings)
@@ -78,15 +80,23 @@ class Pipeline:
             yield from density.findings(self.imported, threshold)
             yield from serving.served_primitives(self.imported)
         else:
-            narrow = threshold.terms < EXACT_TERMS  # then stages that would stay exact must be seen as maps too
-            yield from density.findings(
-                recognise(self.simplified, int(threshold.terms)) if narrow else self.recognised, threshold
-            )
-            for node in lookups(self.simplified):
-                if node.inputs[0].shape[-1] > threshold.terms:
-                    yield Finding("dense-kernel", "a read by index is computed as a one-hot product", (node.location,))
-            for node, reason in obstacles(self.recognised):
-                yield Finding("no-integer-form", f"{node.op} has no integer form: {reason}", (node.location,))
+            yield from self._float_findings(threshold)
+        yield from self._policy_findings(policy)
+
+    def _float_findings(self, threshold: Threshold) -> Iterator[Finding]:
+        """Finds the dense sums of a float model, and the ops that cannot be lowered."""
+        if threshold.terms < EXACT_TERMS:  # so strict a policy must also see the small stages that stay exact
+            yield from density.findings(recognise(self.simplified, int(threshold.terms)), threshold)
+        else:
+            yield from density.findings(self.recognised, threshold)
+        for node in lookups(self.simplified):
+            if node.inputs[0].shape[-1] > threshold.terms:
+                yield Finding("dense-kernel", "a read by index is computed as a one-hot product", (node.location,))
+        for node, reason in obstacles(self.recognised):
+            yield Finding("no-integer-form", f"{node.op} has no integer form: {reason}", (node.location,))
+
+    def _policy_findings(self, policy: Policy) -> Iterator[Finding]:
+        """Checks the policy's own `forbid` and `limit` statements."""
         sizes = {
             "weight-bytes": usage.stored_bytes(self.judged),
             "reads-per-step": usage.weight_counts(self.judged)["read"],
@@ -125,4 +135,6 @@ class Pipeline:
             raise IcosaError(f"there is no pass {name!r}: choose from {', '.join(PASSES)} or {SCHEDULE}")
         if name == "lower":
             return self.lowered(self.snaps(Snap())).program
-        return self.imported if name == "import" else self.simplified if name == "simplify" else self.recognised
+        if name == "recognise":
+            return self.recognised
+        return self.simplified if name == "simplify" else self.imported

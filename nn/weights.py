@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 INDEX = "model.safetensors.index.json"
-_WRAPPERS = ("module", "_orig_mod")  # that DataParallel and torch.compile add
-_NESTS = ("state_dict", "model_state_dict", "model")  # under which trainers keep the weights
+_WRAPPERS = ("module", "_orig_mod")  # prefixes that DataParallel and torch.compile add
+_NESTS = ("state_dict", "model_state_dict", "model")  # keys under which trainers keep the weights
 
 
 def _read_file(path: Path) -> dict[str, Tensor]:
@@ -35,7 +35,7 @@ def _read_file(path: Path) -> dict[str, Tensor]:
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
-    """From a file, or from a folder with `model.safetensors` or an index of shards. Other shards there are ignored."""
+    """Reads a weights file, or a folder's `model.safetensors` or indexed shards. Unindexed shards are ignored."""
     index = path / INDEX if path.is_dir() else path
     if not index.name.endswith(".index.json") or not index.exists():
         return _read_file(path / "model.safetensors" if path.is_dir() else path)
@@ -55,10 +55,10 @@ def _bare(key: str) -> str:
 
 
 def matched(model: nn.Module, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """`tensors` under the model's own keys, all of them. Of tied weights, any one name is enough."""
+    """Renames `tensors` to the model's own keys, which must all be found. Tied weights need only one of their names."""
     own, given = model.state_dict(keep_vars=True), {_bare(key): x for key, x in tensors.items()}
     if len(given) < len(tensors):
-        raise ValueError("two weights have the same name but for a wrapper's prefix")
+        raise ValueError("two weights have the same name once `module.` and `_orig_mod.` are removed")
     wanted = {_bare(key) for key in own}
     if given and wanted.isdisjoint(given) and len({re.sub(r"\..*", "", key) for key in given}) == 1:
         given = {key.partition(".")[2]: x for key, x in given.items()}  # the attribute that a trainer kept it in

@@ -112,7 +112,7 @@ def _quantised_function(call: Call) -> Node:
 
 @_contrib("QLinearSoftmax")
 def _quantised_softmax(call: Call) -> Node:
-    """An attribute says which opset's Softmax it is. The default axis is the last in all of them."""
+    """Softmax in the opset that an attribute names. Here the default axis is the last in every opset."""
     return _quantised_function(replace(call.with_defaults(axis=-1), opset=call.get("opset", call.opset)))
 
 
@@ -135,7 +135,7 @@ def _matmul_n_bits(call: Call) -> Node:
         return constant((fields & (1 << bits) - 1).reshape(outputs, -1), packed.name, F32)
 
     if 8 % bits or call.optional(4):
-        raise UnsupportedError("grouped indices, or bits that fill no byte", reason="unknown")
+        raise UnsupportedError("grouped indices, or a bit width that does not divide a byte", reason="unknown")
     if call.get("weight_prepacked"):
         raise UnsupportedError("weights in a kernel's own layout", reason="unknown")
     zero = call.optional(3) or constant(2.0 ** (bits - 1))
@@ -153,7 +153,7 @@ def _bias_softmax(call: Call) -> Node:
 
 @_contrib("Attention", "QAttention", "MultiHeadAttention", "GroupQueryAttention", "PackedAttention", "PagedAttention")
 def _attention(call: Call) -> Node:
-    """It is never lawful, so it is only taken as far as the rules need: projections, scores and a softmax."""
+    """Imports only what the rules need to refuse attention: the projections, the scores and a softmax."""
     x = dequantised(call[0], None, None)
     projects = call.op in ("Attention", "QAttention", "PackedAttention")
     y = matmul(x, dequantised(call[1], None, None)) if projects else x

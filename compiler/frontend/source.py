@@ -22,7 +22,7 @@ from icosa.ir.types import Array, Shape
 IR_SUFFIXES = (".ir", ".txt")
 HUB = "hf:"
 type Trial = tuple[dict[str, Array], list[Array]]  # inputs, and what the module gave for them
-_STAND_IN_SIZE = 16  # of a dynamic axis other than the batch, when the model is only being read
+_STAND_IN_SIZE = 16  # the size given to a dynamic axis other than the batch, when no data fixes it
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Source:
 
     name: str
     model: onnx.ModelProto | Program
-    folder: Path = Path()  # of any external weights
+    folder: Path = Path()  # where any external weights lie
     trial: Trial | None = None  # if it came from a module
 
     @property
@@ -41,7 +41,10 @@ class Source:
         return bool(inputs) and all(declared_shape(value)[:1] == [None] for value in inputs)
 
     def read(self, known: Mapping[str, Shape] | None = None, batch: int = 1) -> Imported:
-        """Float IR for `batch` samples. Other dynamic sizes come from `known` shapes, or with None from a stand-in."""
+        """Imports float IR for `batch` samples.
+
+        Other dynamic sizes come from `known`, or are defaults if it is None.
+        """
         if isinstance(self.model, Program):
             return Imported(self.model, [], {})
         shapes = {}
@@ -95,7 +98,7 @@ def _read_folder(folder: Path) -> Source:
 
 
 def open_source(model: Any, example_inputs: Any = None, factory: str | None = None, trust: bool = False) -> Source:
-    """`trust` allows a `.pt2` file, which PyTorch cannot load without running code that the file may hold."""
+    """Loads a model of any supported kind. `trust` allows a `.pt2` file, which can run code as it loads."""
     if not isinstance(model, str | os.PathLike):
         return _named(_reader().export_module(model, example_inputs), type(model).__name__)
     path = Path(model)

@@ -42,7 +42,7 @@ def _row_scores(interface: Interface, output: Array, labels: Array, kind: Kind) 
 
 
 def _standard_error(differences: Array, steps: int, streams: int) -> float:
-    """The steps of a stream are not independent, so whole streams are the samples where there are several."""
+    """The standard error of the mean. Steps are correlated, so with several streams each is one sample."""
     samples = differences.reshape(steps, streams, -1).mean((0, 2)) if streams > 1 else differences
     return float(samples.std(ddof=1) / np.sqrt(len(samples))) if len(samples) > 1 else 0.0
 
@@ -68,7 +68,7 @@ def _score_gaps(old: Mapping[str, Array], new: Mapping[str, Array], unit: str, r
 
 
 def output_error(before: Array, after: Array, kind: Kind) -> float:
-    """What the bar binds in one output `[steps, streams, *shape]`: the share that differs, or the balanced error."""
+    """The error that the bar limits: the share of choices that differ, or else the balanced RMS error."""
     if kind == Kind.CHOICE:
         return float((before != after).mean())
     rows = before.shape[0] * before.shape[1]
@@ -77,7 +77,7 @@ def output_error(before: Array, after: Array, kind: Kind) -> float:
 
 
 def _output_figures(before: Array, after: Array, kind: Kind, labelled: bool) -> dict[str, Any]:
-    """The bar binds `differs` or `balanced_rms`. An output that class labels score has neither."""
+    """One output's errors. The bar limits `differs` or `balanced_rms`; with `labelled`, accuracy replaces both."""
     is_choice = kind == Kind.CHOICE
     figures = {} if is_choice else {"relative_rms": distance.relative_error(before, after)}
     if not labelled:
@@ -95,7 +95,7 @@ def _beats_guessing(hits: Array, labels: Array) -> bool:
 
 
 def _top_choices(before: Array, after: Array) -> dict[str, Any]:
-    """A near tie is a row whose two best scores are within a twentieth of the best one's lead over the mean."""
+    """Top-1 agreement, and near ties: rows whose top two are within 1/20 of the best one's lead over the mean."""
     second, best = np.moveaxis(np.partition(before, -2)[..., -2:].astype(np.float64), -1, 0)
     close = best - second <= (best - before.mean(-1, np.float64)) / 20
     changed = before.argmax(-1) != after.argmax(-1)
@@ -107,13 +107,15 @@ def _agreement(interface: Interface, before: Mapping[str, Array], after: Mapping
     """The share of equal values in each output that is an integer, or a float that holds only signs."""
     signs = {name for name, x in before.items() if np.isin(x, (-1, 0, 1)).all() and x.any()}
     discrete = (name for name, port in interface.outputs.items() if name in signs or not port.is_float)
-    return {name: round(float(np.isclose(before[name], after[name], 0, 0.499).mean()), 6) for name in discrete}
+    return {
+        name: round(float(np.isclose(before[name], after[name], rtol=0, atol=0.499).mean()), 6) for name in discrete
+    }
 
 
 def compare(
     interface: Interface, rows: Rows, before: Mapping[str, Array], after: Mapping[str, Array], kinds: Mapping[str, Kind]
 ) -> dict[str, Any]:
-    """`after` against `before`.
+    """Scores the outputs `after` against the reference outputs `before`.
 
     `outputs` has each output's errors, and `relative_rms` is the worst of those that hold quantities.
     """
@@ -126,13 +128,15 @@ def compare(
     name, port = next(iter(interface.outputs.items()))
     scores, labelled = {}, None
     if rows.labels is not None:
-        (old, unit), (new, _) = (_row_scores(interface, x[name], rows.labels, kinds[name]) for x in (before, after))
+        old, unit = _row_scores(interface, before[name], rows.labels, kinds[name])
+        new, _ = _row_scores(interface, after[name], rows.labels, kinds[name])
         scores = _score_gaps(old, new, unit, rows)
         labelled = name if "top1" in old and _beats_guessing(old["top1"], rows.labels) else None
     outputs = {key: _output_figures(before[key], after[key], kinds[key], key == labelled) for key in interface.outputs}
     worst = max((x["relative_rms"] for x in outputs.values() if "relative_rms" in x), default=None)
     result: dict[str, Any] = {"rows": rows.steps * rows.streams, "relative_rms": worst, "outputs": outputs}
-    if kinds[name] != Kind.CHOICE and port.node.shape[-1:] > (1,):
+    has_classes = port.node.shape[-1:] > (1,)
+    if kinds[name] != Kind.CHOICE and has_classes:
         result |= _top_choices(before[name], after[name])
     if agreement := _agreement(interface, before, after):
         result["agreement"] = agreement
@@ -142,12 +146,12 @@ def compare(
 def _over_uor_bar(
     loss: Mapping[str, Any] | None, top1: Mapping[str, Any] | None, noise_band: float
 ) -> Iterator[Finding]:
-    if top1 and abs(top1["lost"] - top1["gained"]) > (
-        allowed := max(24, math.ceil(2 * math.sqrt(top1["lost"] + top1["gained"])))
-    ):
-        yield Finding(
-            "export-gap", f"{top1['lost']} rows are lost at top-1 and {top1['gained']} gained: over {allowed} apart"
-        )
+    if top1:
+        lost, gained = top1["lost"], top1["gained"]
+        allowed = max(24, math.ceil(2 * math.sqrt(lost + gained)))
+        if abs(lost - gained) > allowed:
+            message = f"{lost} rows are lost at top-1 and {gained} gained, which differ by more than {allowed}"
+            yield Finding("export-gap", message)
     if loss and abs(loss["gap"]) > noise_band:
         yield Finding("export-gap", f"the loss moves by {loss['gap']:+.4g}, outside the noise band of {noise_band:g}")
 
@@ -161,11 +165,14 @@ def _outputs_over_bar(outputs: Mapping[str, Mapping[str, float]], bar: Mapping[s
         if (balanced := figures.get("balanced_rms", 0)) > limit:
             whole = figures["relative_rms"]
             message = f"the relative RMS error of output {name} is {balanced:.3g}, over the bar of {limit:g}"
-            note = f"that is among its smaller values: its largest ones would make the error seem {whole:.3g}"
+            note = (
+                f"that error is in its smaller values: the plain RMS error, which the largest dominate, is {whole:.3g}"
+            )
             yield Finding("export-gap", message, note="" if whole > limit else note)
 
 
 def findings(gap: Mapping[str, Any], bar: Mapping[str, Any]) -> Iterator[Finding]:
+    """Reports each figure of a measured gap that is over the bar, and too few rows to judge it on."""
     loss, top1 = gap.get("loss"), gap.get("top1")
     if gap["rows"] < (needed := FEWEST_LABELLED if loss or top1 else FEWEST_ROWS):
         yield Finding("few-rows", f"the export gap is measured on {gap['rows']} rows, and judging it needs {needed}")

@@ -29,8 +29,8 @@ from icosa.serving.session import SaturationWarning, Session
 type _Errors = dict[tuple[str, str], float]  # by output and measure
 TOLERANCE = 0.03  # the error that needs no explaining
 _FEWEST_STREAMS, _MOST_STREAMS, _VALUES = 4, 32, 1 << 21
-_STEPS, _LARGE_STEPS = 4, 2  # of a stateful model
-_LARGE_WEIGHTS = 1 << 24  # beyond this many, ONNX Runtime is spared a copy of them
+_STEPS, _LARGE_STEPS = 4, 2  # steps that a stateful model is run for, and a large one
+_LARGE_WEIGHTS = 1 << 24  # a model with more weights is not also loaded in ONNX Runtime
 _WIDEST_RANGE = 1 << 18  # an integer input with no narrower range of its own is kept small
 _NOISY_RUNS = 3
 _UNDEFINED = ".undefined"
@@ -47,12 +47,12 @@ class _Recipe(NamedTuple):
     small_integers: bool
 
 
-# Each is tried only if the model's domain has too few of the inputs before it.
+# Tried in order, until one gives enough inputs that lie in the model's domain.
 _RECIPES = (_Recipe(1, False), _Recipe(1, True), _Recipe(1000, True), _Recipe(-1000, True), _Recipe(0.001, True))
 
 
 def _made_up(port: Port, steps: int, streams: int, recipe: _Recipe, rng: np.random.Generator) -> Array:
-    """Before scaling, floats are normal in even streams. In odd ones they lie between 0 and 1, as most domains do."""
+    """Random values for one input. Floats are normal in even streams, and between 0 and 1 in odd ones."""
     shape = (steps, streams, *port.node.shape)
     if port.is_float:
         values = rng.standard_normal(shape, np.float32)
@@ -65,7 +65,9 @@ def _made_up(port: Port, steps: int, streams: int, recipe: _Recipe, rng: np.rand
 
 
 def _rows(program: Program, interface: Interface, is_large: bool, recipe: _Recipe) -> Rows:
-    steps = 1 if not interface.states else _LARGE_STEPS if is_large else _STEPS
+    steps = 1
+    if interface.states:
+        steps = _LARGE_STEPS if is_large else _STEPS
     values = steps * sum(node.size for node in program.nodes if node.data is None)
     streams = _FEWEST_STREAMS if is_large else min(max(_VALUES // max(values, 1), _FEWEST_STREAMS), _MOST_STREAMS)
     rng = np.random.default_rng(0)
@@ -93,7 +95,7 @@ class _FloatModel:
     def _value(self, node: Node, operands: list[Array]) -> Array:
         if node.op == "quaternion_map":
             x, weights, route = operands
-            if snapped := self.snaps.get(node.inputs[1]):
+            if snapped := self.snaps.get(node.weights):
                 weights = snapped.values().astype(np.float32)[None]
             if self.map_noise:
                 x = self._noise(x, self.map_noise * np.abs(x).max(-1, keepdims=True))
@@ -104,7 +106,7 @@ class _FloatModel:
         return self._noise(y, y * (_FLOAT_NOISE if node.op in _SUMS else _OP_NOISE))
 
     def _step(self, feeds: Arrays) -> Arrays:
-        """A stream in which a NaN arises is outside the model's domain, and is flagged in the output `_UNDEFINED`."""
+        """Runs one step. The extra output `_UNDEFINED` flags each stream in which a NaN arose."""
         undefined = np.zeros(len(next(iter(feeds.values()))), bool)
 
         def value_of(node: Node, operands: list[Array]) -> Array:
@@ -157,7 +159,7 @@ def _errors(before: Array, after: Array, kind: Kind) -> dict[str, float]:
 
 @dataclass
 class Check:
-    """The outcome. `record` goes in the manifest."""
+    """The outcome of the check on made-up inputs. `record` goes in the manifest."""
 
     record: dict[str, Any]
     findings: list[Finding]
@@ -177,7 +179,7 @@ class _Checker:
         }
 
     def findings(self, rows: Rows, expected: Arrays, errors: Mapping[str, _Errors]) -> Iterator[Finding]:
-        """`errors` has an entry for each thing that was compared with the float model."""
+        """Reports errors that rounding cannot explain. `errors` is keyed by what was compared with the float model."""
         if all(error <= TOLERANCE for part in errors.values() for error in part.values()):
             return
         noisy = [self.errors(expected, self.noisy.run(rows)) for _ in range(_NOISY_RUNS)]

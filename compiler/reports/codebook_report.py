@@ -10,7 +10,8 @@ import numpy as np
 from icosa.geometry.codebooks import uniformity
 from icosa.ir.errors import printable
 from icosa.ir.types import Array
-from icosa.reports.verdicts import Report, counted, table_lines
+from icosa.reports.formatting import counted, table_lines
+from icosa.reports.report import Report
 from icosa.rules.findings import Finding
 
 _INK, _PAIRED, _UNPAIRED, _GREY = "#1c2330", "#2a6fbb", "#e08a1e", "#8a8f99"
@@ -26,7 +27,7 @@ def _text(x: float, y: float, text: str, colour: str = _INK, anchor: str = "star
 
 
 def _disc(axes: Array, pairs: int) -> Iterator[str]:
-    """Each line's shadow in its three widest directions, as a point of a hemisphere, with equal areas kept equal."""
+    """Plots the axes on a disc: projected on their three principal directions, then by an equal-area map."""
     principal = np.linalg.svd(axes, full_matrices=False)[2][:3]
     shadows = np.pad(axes @ principal.T, ((0, 0), (0, 3 - len(principal))))
     shadows /= np.linalg.norm(shadows, axis=1, keepdims=True).clip(1e-12) * np.where(shadows[:, 2:] < 0, -1, 1)
@@ -57,7 +58,7 @@ def _histogram(axes: Array) -> Iterator[str]:
 
 @dataclass
 class CodebookReport(Report):
-    """A verdict is no rule, so the report is always `ok`."""
+    """A codebook's statistics beside a random control's. No rule judges them, so the report is always `ok`."""
 
     name: str
     axes: Array  # [axes, D]
@@ -106,7 +107,7 @@ class CodebookReport(Report):
         yield from (self._title(), "")
         yield from table_lines(self._table(), range(1, 4))
         yield self._verdict()
-        yield "Chance is as many random rows, collapsed alike. Rank codebooks by snap error."
+        yield "Chance is the result for as many random rows. Rank codebooks by snap error."
         if (spread := self.measured["pentachoron_cv"]) is not None:
             yield f"Pentachoron CV: {spread:.3f}."
         if alike := self.measured["similarity"]:

@@ -6,7 +6,9 @@ from html import escape
 from typing import Any
 
 from icosa.ir.errors import printable
-from icosa.reports.verdicts import Report, comparator_lines, is_understated, table_lines
+from icosa.reports.formatting import table_lines
+from icosa.reports.gap_text import comparator_lines, is_understated
+from icosa.reports.report import Report
 from icosa.rules.findings import Finding
 
 PARTS = ("weight_rounding", "kernel", "end_to_end")
@@ -110,11 +112,11 @@ class ParityReport(Report):
 
     def _divergence(self) -> Iterator[str]:
         if (found := self.measured["divergence"]) and found["token"] is None:
-            yield f"Greedy generation is the float model's for all {found['of']} tokens."
+            yield f"Greedy generation matches the float model for all {found['of']} tokens."
         elif found:
             layer = f" The error there first grows large in map {found['layer']}." if found["layer"] else ""
             choice = f"token {found['served']} in place of {found['float']}"
-            yield f"Greedy generation leaves the float model's after {found['token']} tokens ({choice}).{layer}"
+            yield f"Greedy generation diverges from the float model after {found['token']} tokens ({choice}).{layer}"
 
     def summary(self) -> Iterator[str]:
         yield from table_lines(self._totals(), range(1, 4))
