@@ -47,9 +47,9 @@ def drive(program: Program, step: FloatStep, inputs: Mapping[str, Array]) -> Arr
     return results
 
 
-def _numpy_step(program: Program) -> FloatStep:
+def _numpy_step(program: Program, floats: type = np.float32) -> FloatStep:
     def step(feeds: Arrays) -> Arrays:
-        given = {x: feeds[x.name].astype(np.float32 if x.dtype == F32 else np.int64) for x in program.inputs}
+        given = {x: feeds[x.name].astype(floats if x.dtype == F32 else np.int64) for x in program.inputs}
         try:
             values = evaluate(program.nodes, given)
         except IndexError as error:
@@ -149,9 +149,9 @@ def _try_a_batch(batch: Program, program: Program, ranges: Mapping[str, Bounds])
         else rng.integers(max(ranges[x.name][0], 0), min(ranges[x.name][1], 15) + 1, (count, *x.shape))
         for x in program.inputs
     }
-    try:
-        together = _numpy_step(batch)({name: x.swapaxes(0, 1) for name, x in feeds.items()})
-        alone = _numpy_step(program)(feeds)
+    try:  # in float64, since a matrix product rounds differently for each number of rows
+        together = _numpy_step(batch, np.float64)({name: x.swapaxes(0, 1) for name, x in feeds.items()})
+        alone = _numpy_step(program, np.float64)(feeds)
     except IcosaError:
         return False  # the trial's integers are outside a table
     batched = True
@@ -164,5 +164,6 @@ def _try_a_batch(batch: Program, program: Program, ranges: Mapping[str, Bounds])
 
 
 def _close(a: Array, b: Array, tolerance: float = 1e-3) -> bool:
-    a, b = (np.nan_to_num(x).astype(np.float64) for x in (a, b))
+    largest = float(np.finfo(np.float32).max)
+    a, b = (np.nan_to_num(x.astype(np.float64)).clip(-largest, largest) for x in (a, b))
     return bool(np.linalg.norm(a - b) <= tolerance * np.linalg.norm(a))
