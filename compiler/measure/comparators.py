@@ -48,10 +48,13 @@ def drive(program: Program, step: FloatStep, inputs: Mapping[str, Array]) -> Arr
 
 
 def _numpy_step(program: Program, floats: type = np.float32) -> FloatStep:
+    numbers = (x for x in program.nodes if x.dtype == F32 and x.size == 1 and x.data is not None)
+    widened = {x: x.array[None].astype(floats) for x in numbers}
+
     def step(feeds: Arrays) -> Arrays:
         given = {x: feeds[x.name].astype(floats if x.dtype == F32 else np.int64) for x in program.inputs}
         try:
-            values = evaluate(program.nodes, given)
+            values = evaluate(program.nodes, widened | given)
         except IndexError as error:
             raise IcosaError(f"the float model fails on this data: {error}") from None
         return {name: values[x] for name, x in program.outputs.items()}

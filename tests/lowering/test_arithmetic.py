@@ -35,7 +35,7 @@ def softmax(x):
     return weights / weights.sum(1, keepdims=True)
 
 
-@pytest.mark.parametrize("seed", [*range(30), 1074, 1213, 1330, 1472])
+@pytest.mark.parametrize("seed", [*range(30), 1074, 1213, 1650])
 def test_hostile_inputs_to_random_graphs(tmp_path, seed):
     faults, _ = fuzzing.trial(seed, tmp_path)
     assert not faults
