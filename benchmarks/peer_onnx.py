@@ -19,7 +19,7 @@ _CONTRIB = "com.microsoft"
 def _four_bits(matrix: np.ndarray, block: int, scale: float) -> np.ndarray:
     padded = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % block)))
     levels = (np.rint(padded / scale) + 8).astype(np.uint8).reshape(len(matrix), -1, block)
-    return levels[..., ::2] | levels[..., 1::2] << 4
+    return levels[..., ::2] | (levels[..., 1::2] << 4)
 
 
 class OnnxGraph(Graph):

@@ -14,7 +14,7 @@ from icosa.runtime_cuda.driver import Device
 
 @dataclass(frozen=True)
 class DeviceArray:
-    """C-contiguous. `torch.as_tensor(x, device="cuda")` and `cupy.asarray(x)` take it without a copy."""
+    """A C-contiguous array on the GPU. `torch.as_tensor(x, device="cuda")` and `cupy.asarray(x)` do not copy it."""
 
     device: Device
     address: int
@@ -23,7 +23,7 @@ class DeviceArray:
 
     @staticmethod
     def allocate(device: Device, dtype: np.dtype[Any], shape: Shape) -> DeviceArray:
-        """It owns its memory, so it outlives the session that made it."""
+        """Allocates an array that owns its memory, and so can outlive the session that made it."""
         own = device.sibling()
         try:
             with own.current():

@@ -34,7 +34,7 @@ class Kernel(NamedTuple):
 
 
 def _parameters(arguments: Sequence[int]) -> tuple[tuple[Any, ...], ...]:
-    """Every parameter of our kernels is 64 bits wide."""
+    """Packs a launch's arguments. Every parameter of our kernels is 64 bits wide."""
     return tuple(map(int, arguments)), (ctypes.c_ulonglong,) * len(arguments)
 
 
@@ -62,7 +62,7 @@ class Device:
         self.architecture = f"sm_{capability[0]}{capability[1]}"
         if capability < OLDEST_CAPABILITY:
             raise IcosaError(f"this GPU is {self.architecture}, and the cuda backend needs sm_80 or newer")
-        self.release = int(self._call("cuDriverGetVersion")) // 1000  # of CUDA, the newest that the driver serves
+        self.release = int(self._call("cuDriverGetVersion")) // 1000  # the newest CUDA that the driver serves
         self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
         self._context: Any = None
         self._owned: dict[str, tuple[str, Any]] = {}  # by name: the call that frees it, and its handle
@@ -79,7 +79,7 @@ class Device:
         return int(self._call("cuDeviceGetAttribute", attribute, self._device))
 
     def _own(self, name: str, destroy: str, create: str, *arguments: Any) -> Any:
-        """Makes something in the place of what had this name."""
+        """Creates a resource of the driver, and frees the one that had this name."""
         if name in self._owned:
             self._call(*self._owned.pop(name))
         self._owned[name] = destroy, self._call(create, *arguments)
@@ -87,7 +87,7 @@ class Device:
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """The methods below need this. It leaves the calling thread's own context as it was."""
+        """Makes this GPU's context current, as the methods below need, and then restores the thread's own."""
         if self._context is None:
             self._context = self._call("cuDevicePrimaryCtxRetain", self._device)
         self._call("cuCtxPushCurrent", self._context)
@@ -103,7 +103,7 @@ class Device:
         return self._owned["stream"][1]
 
     def load(self, cubin: bytes, kernels: Sequence[tuple[str, int]]) -> list[Any]:
-        """The functions, given each one's name and the shared memory that its launches ask for."""
+        """Loads a module and gives its functions, from each one's name and the shared memory that it asks for."""
         module = self._own("module", "cuModuleUnload", "cuModuleLoadData", cubin)
         limit = self._api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         functions = [self._call("cuModuleGetFunction", module, name.encode()) for name, _ in kernels]
@@ -119,13 +119,13 @@ class Device:
         return int(self._owned[name][1])
 
     def upload(self, name: str, array: Array) -> int:
-        """From pageable memory, the driver has read the array by the time that this returns."""
+        """Copies an array to the GPU. If it is in pageable memory, it may be changed once this returns."""
         address = self.buffer(name, array.nbytes)
         self._call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self._stream)
         return address
 
     def download(self, address: int, array: Array) -> None:
-        """The array is whole after `wait`."""
+        """Queues a copy from the GPU. The array is filled only after `wait`."""
         self._call("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, self._stream)
 
     def copy_rows(self, target: Rows, source: Rows, size: int, count: int) -> None:
@@ -170,11 +170,11 @@ class Device:
             self._call("cuGraphLaunch", self._owned[name][1], self._stream)
 
     def wait(self, everything: bool = False) -> None:
-        """For this stream, or for other libraries' work as well."""
+        """Waits for the work on this stream, or for other libraries' work as well."""
         self._call("cuCtxSynchronize") if everything else self._call("cuStreamSynchronize", self._stream)
 
     def close(self) -> None:
-        """Statuses are ignored: after a failed launch every call repeats that failure."""
+        """Frees every resource. Statuses are ignored: after a failed launch every call repeats that failure."""
         if self._context is not None:
             self._api.cuCtxPushCurrent(self._context)
             for destroy, handle in reversed(self._owned.values()):
@@ -184,7 +184,7 @@ class Device:
             self._context, self._owned = None, {}
 
     def sibling(self) -> Device:
-        """The same GPU, for things that outlive this object's."""
+        """Another handle to the same GPU, for resources that must outlive this one."""
         other = copy.copy(self)
         other._context, other._owned, other._sizes = None, {}, {}
         return other

@@ -26,7 +26,7 @@ def _field(address: int, record: Record, name: str) -> tuple[Rows, int]:
 
 
 class Cuda(Engine):
-    """It owns `device`. `binary` holds a cubin for that device's architecture."""
+    """Serves a program on `device`, which it owns. `binary` holds a cubin for that device's architecture."""
 
     def __init__(self, program: Program, binary: Binary, device: Device) -> None:
         super().__init__(program)

@@ -50,7 +50,7 @@ def exact_roots() -> NDArray[np.int64]:
     roots = np.zeros((ORDER, 4, 2), np.int64)
     for axis in range(4):
         roots[2 * axis : 2 * axis + 2, axis, 0] = (-2, 2)
-    roots[8:24, :, 0] = 2 * (np.arange(16)[:, None] >> np.arange(4) & 1) - 1
+    roots[8:24, :, 0] = 2 * ((np.arange(16)[:, None] >> np.arange(4)) & 1) - 1
     golden = [[(0, 0), (s1, 0), (0, s2), (-s3, s3)] for s1, s2, s3 in product((-1, 1), repeat=3)]
     roots[24:] = np.array(golden)[:, EVEN_PERMUTATIONS].swapaxes(0, 1).reshape(96, 4, 2)
     return _frozen(roots)
@@ -71,7 +71,7 @@ def cayley() -> NDArray[np.uint8]:
     products = np.stack([ac + bd, ad + bc + bd], -1) // 2
 
     def key(exact: NDArray[np.int64]) -> NDArray[np.int64]:
-        return np.asarray(((exact.reshape(-1, 8) + 2) << 3 * np.arange(8)).sum(-1))
+        return np.asarray(((exact.reshape(-1, 8) + 2) << (3 * np.arange(8))).sum(-1))
 
     keys = key(exact_roots())
     order = keys.argsort()

@@ -39,7 +39,7 @@ def _corner(points: Array) -> Array:
 
 def _images(corner: Array, points: Array) -> Array:
     """Which of the unit `points` each corner point becomes under every change of signs."""
-    signs = 1 - 2 * (np.arange(1 << points.shape[1])[:, None] >> np.arange(points.shape[1]) & 1)
+    signs = 1 - 2 * ((np.arange(1 << points.shape[1])[:, None] >> np.arange(points.shape[1])) & 1)
     return np.asarray(((corner[:, None] * signs) @ points.T).argmax(-1).ravel(), np.int32)
 
 
@@ -52,7 +52,7 @@ def _roots_octant() -> tuple[Array, Array]:
 def nearest_icosian(q: Array) -> Array:
     """The index of the icosian at the smallest angle from each column of float32 `q [4, n]`."""
     corner, images = _roots_octant()
-    return np.asarray(images.take(_best(corner @ np.abs(q))[1] << 4 | _sign_bits(q)))
+    return np.asarray(images.take((_best(corner @ np.abs(q))[1] << 4) | _sign_bits(q)))
 
 
 class _Orbits(NamedTuple):
@@ -107,11 +107,11 @@ def nearest(q: Array, mantissa_bits: int = 2, pairs: bool = True, by_direction: 
     size, corners = np.abs(imaginary), np.zeros_like(turn)
     for solid, vertices in enumerate(orbits.vertices):
         scores[1 + solid], corner = _best(vertices @ size)
-        corners |= corner << 3 * solid
+        corners |= corner << (3 * solid)
 
     count, dropped = len(orbits.sizes) if pairs else 1, 23 - mantissa_bits
     ideal = orbits.projections[:count] @ scores
-    scales = ideal.view(np.int32) + (1 << dropped - 1) & -1 << dropped
+    scales = (ideal.view(np.int32) + (1 << (dropped - 1))) & (-1 << dropped)
     used = ideal.copy() if by_direction else scales.view(np.float32)
     ideal += ideal
     ideal -= used
@@ -119,5 +119,7 @@ def nearest(q: Array, mantissa_bits: int = 2, pairs: bool = True, by_direction: 
     ideal *= orbits.sizes[:count]  # now how much of the squared norm each candidate explains
     orbit = _best(ideal)[1]
     scale = scales.ravel().take(orbit * len(orbit) + np.arange(len(orbit)))
-    h = orbits.members.take(orbit << 6 | (corners >> 3 * orbits.solid.take(orbit) & 7) << 3 | _sign_bits(imaginary))
-    return Blocks(turn, orbits.products.take(turn << 7 | h), scale >> 21 & 3, 127 - (scale >> 23))
+    h = orbits.members.take(
+        (orbit << 6) | (((corners >> (3 * orbits.solid.take(orbit))) & 7) << 3) | _sign_bits(imaginary)
+    )
+    return Blocks(turn, orbits.products.take((turn << 7) | h), (scale >> 21) & 3, 127 - (scale >> 23))
