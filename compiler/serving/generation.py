@@ -9,12 +9,12 @@ from icosa.backends.runtime.engine import RANDOM, UNDECIDED, Call, Mode, Records
 from icosa.ir.types import Array
 
 _CHUNK_SECONDS = 0.05
-_CHUNK_TOKENS = 1 << 22  # over all streams
+_CHUNK_TOKENS = 1 << 22  # the most tokens in one call, over all streams
 _GROWTH = 16
 
 
 def start_states(records: Records, streams: int, seed: int | None) -> Array:
-    """Zero state. Stream n samples as it would alone with `seed + n`."""
+    """Makes each stream's zero state. Stream n samples as it would alone with `seed + n`."""
     states = records.states.zeros(streams)
     for stream in range(streams if seed is not None else 0):
         own = (seed or 0) + stream

@@ -19,7 +19,7 @@ from icosa.frontend.locations import users_frame
 from icosa.ir.artifact import files
 from icosa.ir.graph import at
 from icosa.ir.types import Location
-from icosa.reports.verdicts import TrainingReport
+from icosa.reports.training_report import TrainingReport
 from icosa.rules import sheet
 from icosa.rules.findings import Finding
 from icosa.rules.nonlinear import functions
@@ -73,7 +73,7 @@ def _tensors(values: Any) -> list[Tensor]:
 
 
 class TrainingAudit(TorchDispatchMode):
-    """Use it as a context manager around some steps of training. `report` then holds the findings.
+    """A context manager that checks the rules on some steps of training. `report` then holds the findings.
 
     It changes no result, but slows training, so audit a few steps and not a whole run.
     """
@@ -85,7 +85,7 @@ class TrainingAudit(TorchDispatchMode):
         self._findings: dict[Finding, None] = {}
         self._forward_places: dict[int, Location] = {}  # by autograd's sequence number
         self._multiply_adds = {False: 0, True: 0}  # forward and backward
-        self._costliest = 0, Location()  # of the backward products
+        self._costliest = 0, Location()  # the multiply-adds and place of the costliest backward product
         self._ops, self._was_backward = 0, False
         self._in_derivative = False  # whether the current op is part of a derivative that autograd supplies
 
@@ -101,7 +101,7 @@ class TrainingAudit(TorchDispatchMode):
         return result
 
     def _place(self, backward: bool) -> Location:
-        """The user's innermost line. A built-in backward op has none, and takes that of its forward op."""
+        """Locates the current op at the user's innermost line. A built-in backward op takes its forward op's."""
         frames, frame = [], inspect.currentframe()
         while frame and not (backward and frame.f_code.co_name == "_engine_run_backward"):
             if Path(frame.f_code.co_filename).parent != Path(__file__).parent:
@@ -150,7 +150,8 @@ class TrainingAudit(TorchDispatchMode):
             and torch.Tag.nondeterministic_seeded not in func.tags
         ):
             return [] if self._look_inside(func, arguments, options, results) else unverified
-        if not self._in_derivative:  # it is as lawful as its function, though that of a norm divides by a sum
+        # A built-in derivative is not judged: that of a lawful norm divides by a sum, as a softmax does.
+        if not self._in_derivative:
             for value in results if moves else results[:1]:
                 self._shadow.record(name, arguments, options, value, moves)
         if moves and not backward:
@@ -172,7 +173,7 @@ class TrainingAudit(TorchDispatchMode):
     def _sums(
         self, name: str, arguments: Sequence[Any], result: Tensor, place: Location, backward: bool
     ) -> Iterator[Finding] | None:
-        """Counts a sum of products. It gives that sum's findings, to be taken in the forward pass only."""
+        """Counts the multiply-adds of a product, and returns its findings, which only the forward pass should use."""
         if name in _PRODUCTS:
             a, b = arguments[_PRODUCTS[name] :][:2]
             self._count(result.numel() * a.shape[-1], place, backward)
@@ -210,5 +211,5 @@ class TrainingAudit(TorchDispatchMode):
             raise AssertionError(str(report))
 
     def enter_in_sheet(self, path: files.PathLike) -> None:
-        """Writes the result, whatever it is, as the sheet's `experiment.scan`."""
+        """Records the result, pass or fail, as the sheet's `experiment.scan`."""
         sheet.enter_scan(path, self.report.findings, " ".join(self.report.summary()))
