@@ -16,10 +16,10 @@ from icosa import nn
 
 DEVICE, MAP_WIDTH, BATCHES = "cuda", 8192, (1, 2, 4, 8, 16, 32, 64, 128, 256)
 _UNROLLED, _TOKENS, _MAP_STEPS, _ROUNDS, _INT4_GROUP = 32, 2048, 256, 7, 128
-type Step = Callable[..., tuple[torch.Tensor, ...]]
+type TorchStep = Callable[..., tuple[torch.Tensor, ...]]
 
 
-def graphed(step: Step, state: list[torch.Tensor]) -> Call:
+def graphed(step: TorchStep, state: list[torch.Tensor]) -> Call:
     """Takes `_UNROLLED` steps, each on the last one's results, as one graph."""
 
     def steps() -> None:
@@ -45,7 +45,7 @@ def graphed(step: Step, state: list[torch.Tensor]) -> Call:
     return replay
 
 
-def _compiled(step: Step) -> Step:
+def _compiled(step: TorchStep) -> TorchStep:
     """Compiles afresh and whole. Past its limit of recompilations, Dynamo would otherwise run eagerly."""
     torch.compiler.reset()
     torch._dynamo.config.fail_on_recompile_limit_hit = True
@@ -99,7 +99,7 @@ def wide_map(folder: Path) -> dict[str, Any]:
     nibbles = torch.randint(256, (MAP_WIDTH, MAP_WIDTH // 2), dtype=torch.uint8, device=DEVICE)
     packed = torch.ops.aten._convert_weight_to_int4pack(nibbles, 8)
     scales = torch.full((MAP_WIDTH // _INT4_GROUP, MAP_WIDTH, 2), 1e-3, **placed)
-    steps: dict[str, Step] = {
+    steps: dict[str, TorchStep] = {
         "cuBLAS bfloat16": lambda x: (torch.nn.functional.linear(x, dense),),
         "int4": lambda x: (torch.ops.aten._weight_int4pack_mm(x, packed, _INT4_GROUP, scales),),
     }

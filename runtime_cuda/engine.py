@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from icosa.backends.runtime.binary import Binary
-from icosa.backends.runtime.engine import Call, Engine, Mode, Record, Results
+from icosa.backends.runtime.engine import Engine, Mode, Record, Results, Workload
 from icosa.ir.errors import IcosaError
 from icosa.ir.graph import Program
 from icosa.runtime_cuda.arrays import DeviceArray
@@ -38,7 +38,7 @@ class Cuda(Engine):
             self._constants = device.upload("constants", np.frombuffer(binary.constants, np.uint8))
             device.wait()
 
-    def bind(self, call: Call) -> Callable[[], None]:
+    def bind(self, call: Workload) -> Callable[[], None]:
         return partial(self._execute, call)
 
     def resident(self, name: str, value: Any) -> Any:
@@ -50,7 +50,7 @@ class Cuda(Engine):
             raise IcosaError(f"input {name} is on the GPU, where it must be float32, not {array.dtype}")
         return array
 
-    def run_resident(self, call: Call, inputs: Mapping[str, Any], results: Results) -> dict[str, Any]:
+    def run_resident(self, call: Workload, inputs: Mapping[str, Any], results: Results) -> dict[str, Any]:
         device, records, rows = self._device, self.records, call.inputs[..., 0].size
         given = {name: DeviceArray.allocate(device, *kind) for name, kind in results.items()}
         with device.current():
@@ -66,7 +66,7 @@ class Cuda(Engine):
             device.wait()
         return given
 
-    def _execute(self, call: Call) -> None:
+    def _execute(self, call: Workload) -> None:
         device = self._device
         with device.current():
             inputs = device.upload("inputs", call.inputs)
@@ -74,7 +74,7 @@ class Cuda(Engine):
             device.download(*((inputs, call.inputs) if call.mode & Mode.SAMPLING else (outputs, call.outputs)))
             device.wait()
 
-    def _run(self, call: Call, inputs: int) -> int:
+    def _run(self, call: Workload, inputs: int) -> int:
         """Queues the work and the states' return, and gives the outputs' address."""
         device, records, streams = self._device, self.records, len(call.states)
         wave = max(1, min(_WAVE_BYTES // self._arena_bytes, _WAVE_STREAMS)) if self._arena_bytes else streams

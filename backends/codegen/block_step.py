@@ -12,7 +12,7 @@ from icosa.backends.codegen import nvptx
 from icosa.backends.codegen.code import Memory, Value, Variable
 from icosa.backends.codegen.step import Plan, StepEmitter
 from icosa.backends.schedule.arena import words
-from icosa.backends.schedule.steps import Step
+from icosa.backends.schedule.steps import Task
 from icosa.backends.schedule.vectors import Constant, Reduction, Vector
 from icosa.backends.schedule.views import View
 
@@ -29,12 +29,12 @@ def _overlap(first: Iterable[_Span], second: Sequence[_Span]) -> bool:
     return any(a.memory == b.memory and a.start < b.stop and b.start < a.stop for a in first for b in second)
 
 
-def _is_fold(step: Step) -> bool:
+def _is_fold(step: Task) -> bool:
     """Whether the whole block reduces one row."""
     return isinstance(step.vector, Reduction) and step.vector.size == 1
 
 
-def _results(step: Step) -> list[Vector]:
+def _results(step: Task) -> list[Vector]:
     """The vectors that a loop gives, position by position."""
     return [*step.stored, step.vector] if step.vector.is_pointwise else step.stored
 
@@ -45,7 +45,7 @@ class BlockEmitter(StepEmitter):
     machine: nvptx.Block
 
     def __init__(
-        self, machine: nvptx.Block, plan: Plan, memories: Mapping[str, Memory], kernel_steps: list[Step] | None = None
+        self, machine: nvptx.Block, plan: Plan, memories: Mapping[str, Memory], kernel_steps: list[Task] | None = None
     ) -> None:
         super().__init__(machine, plan, memories)
         self._held: dict[Vector, list[Variable]] = {}  # a variable for each turn of the loop
@@ -55,7 +55,7 @@ class BlockEmitter(StepEmitter):
         self._loads: list[_Span] = []  # since the last barrier
         self._stores: list[_Span] = []
 
-    def _turns(self, step: Step) -> int:
+    def _turns(self, step: Task) -> int:
         """The positions that a thread takes, if the step is one unrolled loop. Otherwise 0."""
         if step.is_scalar or not (step.vector.is_pointwise or _is_fold(step)):
             return 0
@@ -63,7 +63,7 @@ class BlockEmitter(StepEmitter):
         turns = -(-size // self.machine.threads)
         return turns if turns <= nvptx.MOST_TURNS else 0
 
-    def _choose_held(self, steps: list[Step]) -> None:
+    def _choose_held(self, steps: list[Task]) -> None:
         """In order, while the registers last. A vector that is only read from them is never stored."""
         numbers = {step: number for number, step in enumerate(steps) if self._turns(step)}
         readers: dict[Vector, list[int | None]] = defaultdict(list)  # None for one that must read memory
@@ -89,7 +89,7 @@ class BlockEmitter(StepEmitter):
         places = ((x, *self._place(x)) for x in vectors if not isinstance(x, Constant) and not x.in_register)
         return [_Span(memory, start, start + words(x)) for x, memory, start in places]
 
-    def _step(self, step: Step) -> None:
+    def _step(self, step: Task) -> None:
         self._unrolled = self._turns(step) > 0
         loads = self._spans(x.vector for x in step.views if x.vector not in step.fused and not self._is_held(x))
         stores = self._spans(x for x in (*step.stored, step.vector) if x not in self._unstored)

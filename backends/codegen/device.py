@@ -22,7 +22,7 @@ from icosa.backends.codegen.nvptx import THREADS, Block, Grid, register
 from icosa.backends.codegen.step import Plan, StepEmitter
 from icosa.backends.kernels import block_kernel
 from icosa.backends.runtime.binary import Launch
-from icosa.backends.schedule.steps import Step
+from icosa.backends.schedule.steps import Task
 from icosa.backends.schedule.vectors import Constant, Field, LoopEnd, Map, Reduction, TopK, Turn, Vector
 
 SHARED_WORDS = 15 << 10  # beside the tables, a block can have this many on every architecture from sm_80
@@ -31,7 +31,7 @@ _NARROW_THREADS = 1024
 _CURSOR = 16  # words: a cache line, for a `_Position` of three 64-bit values
 
 
-def _has_much_work(step: Step) -> bool:
+def _has_much_work(step: Task) -> bool:
     match vector := step.vector:
         case Map():
             return step.work >= block_kernel.WIDE_BLOCKS
@@ -40,7 +40,7 @@ def _has_much_work(step: Step) -> bool:
     return step.work >= WIDE_ELEMENTS
 
 
-def _wide_steps(steps: list[Step]) -> set[Step]:
+def _wide_steps(steps: list[Task]) -> set[Task]:
     """Those that are spread over the grid. A loop stays within one kernel, so none of its steps is."""
     wide, in_loop = set(), False
     for step in steps:
@@ -51,7 +51,7 @@ def _wide_steps(steps: list[Step]) -> set[Step]:
     return wide
 
 
-def _writes_outputs(step: Step) -> bool:
+def _writes_outputs(step: Task) -> bool:
     home = step.vector.home
     return isinstance(home, Field) and home.record == "outputs"
 
@@ -90,7 +90,7 @@ class _Phases:
 
     def __init__(self, module: ir.Module, isa: Isa, plan: Plan) -> None:
         self.module, self.isa, self.plan = module, isa, plan
-        self.phases: list[list[Step]] = [[]]
+        self.phases: list[list[Task]] = [[]]
         self.wide = _wide_steps(plan.schedule.steps)
         for wide, steps in groupby(plan.schedule.steps, self.wide.__contains__):
             if wide:
@@ -105,7 +105,7 @@ class _Phases:
         self.launches: list[Launch] = []
 
     @staticmethod
-    def _inherited(phase: list[Step]) -> list[Vector]:
+    def _inherited(phase: list[Task]) -> list[Vector]:
         own = {step.vector for step in phase}
         return [
             x for step in phase for x in step.reads if x.in_register and not isinstance(x, Constant) and x not in own
@@ -151,7 +151,7 @@ class _Phases:
                 machine.barrier()  # a sampling call gives every step the same record of outputs
             self._begin_step(machine, position.next(), first)
 
-    def _emitter(self, machine: Block, position: _Position, phase: list[Step]) -> StepEmitter:
+    def _emitter(self, machine: Block, position: _Position, phase: list[Task]) -> StepEmitter:
         code, records, stream = machine.code, self.plan.records, _stream(machine.code)
         data, _, states, inputs, outputs, _ = code.pointers
         memories = {
@@ -165,7 +165,7 @@ class _Phases:
             return StepEmitter(machine, self.plan, memories)
         return BlockEmitter(machine, self.plan, memories, phase)
 
-    def _emit_phase(self, emitter: StepEmitter, phase: list[Step]) -> None:
+    def _emit_phase(self, emitter: StepEmitter, phase: list[Task]) -> None:
         kept = emitter.memories["arena"] + self.plan.arena.size
         slots = {x: kept + slot for slot, x in enumerate(self.kept)}
         emitter.registers = {x: slots[x].load() for x in self._inherited(phase)}
@@ -178,14 +178,14 @@ class _Phases:
         with machine.code.when(position.unfinished()):
             entry.take_floats(self._emitter(machine, position, []), mode=machine.code.integers[1])
 
-    def _begin_step(self, machine: Block, position: _Position, phase: list[Step]) -> None:
+    def _begin_step(self, machine: Block, position: _Position, phase: list[Task]) -> None:
         with machine.once():
             for word, value in enumerate(position):
                 self._cursor(machine.code).store(word, value)
         with machine.code.when(position.unfinished()):
             self._emit_phase(self._emitter(machine, position, phase), phase)
 
-    def _end_step(self, emitter: StepEmitter, phase: list[Step]) -> None:
+    def _end_step(self, emitter: StepEmitter, phase: list[Task]) -> None:
         _, mode, input_stride, _ = emitter.code.integers
         following = emitter.memories["inputs"] + input_stride
         self._emit_phase(emitter, phase)

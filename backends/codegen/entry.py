@@ -2,7 +2,7 @@
 
     icosa_run(constants, arena, states, inputs, outputs, lengths, streams, mode, input_stride, output_stride)
 
-`engine.Call` gives the arguments' meaning. The integers are as wide as an address.
+`engine.Workload` gives the arguments' meaning. The integers are as wide as an address.
 """
 
 from collections.abc import Callable, Iterator

@@ -17,7 +17,7 @@ from icosa.backends.codegen.entry import ENTRY, INTEGERS, POINTERS, emit_entry, 
 from icosa.backends.codegen.machine import Machine
 from icosa.backends.codegen.step import Plan, StepEmitter
 from icosa.backends.kernels.maps import divided_up, rounded_up
-from icosa.backends.schedule.steps import Step
+from icosa.backends.schedule.steps import Task
 from icosa.backends.schedule.vectors import Map
 
 CALL, HELP = "icosa_call", "icosa_help"
@@ -133,7 +133,7 @@ class _TeamEmitter(StepEmitter):
         super().__init__(machine, plan, memories)
         self.team = team
 
-    def map(self, step: Step, vector: Map) -> None:
+    def map(self, step: Task, vector: Map) -> None:
         if vector in self.team.jobs:
             self.team.share_map(self.machine, self.memories["constants"], self.memories["arena"], vector)
         else:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from icosa.backends.codegen.code import Value, Variable
+from icosa.ir.ops.elementwise import BY_OPERATORS
 
 _UNROLLED_BITS, _BITS_A_TURN = 14, 5  # a product with a longer multiplier is a loop
 
@@ -41,15 +42,11 @@ def product(a: Value, b: Value, shift: int, signed: bool) -> Value:
 
 
 ELEMENTWISE: dict[str, Callable[..., Value]] = {
-    "add": Value.__add__,
-    "sub": Value.__sub__,
-    "neg": Value.__neg__,
+    **BY_OPERATORS,
     "abs": Value.__abs__,
     "min": Value.minimum,
     "max": Value.maximum,
-    "and": Value.__and__,
     "shl": Value.hidden_shift,
-    "shr": Value.__rshift__,
     "less": lambda a, b: (a < b).resized(32),
     "equal": lambda a, b: a.equals(b).resized(32),
     "select": lambda condition, a, b: condition.nonzero().choose(a, b),

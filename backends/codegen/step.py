@@ -16,7 +16,7 @@ from icosa.backends.codegen.machine import Machine
 from icosa.backends.kernels.maps import Row, Tile
 from icosa.backends.runtime.engine import Records
 from icosa.backends.schedule.arena import Arena
-from icosa.backends.schedule.steps import Schedule, Step
+from icosa.backends.schedule.steps import Schedule, Task
 from icosa.backends.schedule.vectors import (
     Constant,
     Contraction,
@@ -63,7 +63,7 @@ class StepEmitter:
         self.row_size = 0  # of the loop being emitted: every vector starts a whole number of vectors into a row
         self._open_loop = ExitStack()
 
-    def emit(self, steps: Iterable[Step]) -> None:
+    def emit(self, steps: Iterable[Task]) -> None:
         """Code that is not a step needs a `barrier` before it touches what these did."""
         for step in steps:
             self._step(step)
@@ -71,7 +71,7 @@ class StepEmitter:
     def barrier(self) -> None:
         self.machine.barrier()
 
-    def _step(self, step: Step) -> None:
+    def _step(self, step: Task) -> None:
         self.row_size = 1
         match vector := step.vector:
             case _ if step.is_scalar:
@@ -168,7 +168,7 @@ class StepEmitter:
     def _write(self, vector: Vector, position: Value, value: Value, lanes: int) -> None:
         self._memory(vector).store(position, value.spread(lanes))
 
-    def _fuse(self, step: Step, position: Value, lanes: int) -> dict[Vector, Value]:
+    def _fuse(self, step: Task, position: Value, lanes: int) -> dict[Vector, Value]:
         values: dict[Vector, Value] = {}
         for vector in step.fused:
             values[vector] = self._compute(vector, position, lanes, values)
@@ -176,14 +176,14 @@ class StepEmitter:
             self._write(vector, position, values[vector], lanes)
         return values
 
-    def _loop_row(self, step: Step) -> int:
+    def _loop_row(self, step: Task) -> int:
         """The length of the rows in which to run a loop. Long views with odd rows are fast only row by row."""
         size, lanes = step.vector.size, self.machine.lanes
         long_views = (x.places for x in step.views if x.size > addresses.LONG_CHUNK * addresses.SHORT_TABLE)
         row = math.gcd(size, *(places.shape[-1] for places in long_views if isinstance(places, Strided)))
         return row if row % lanes and row > 2 * lanes else size
 
-    def _loop(self, step: Step) -> None:
+    def _loop(self, step: Task) -> None:
         self.row_size = self._loop_row(step)
         with self.machine.rows(step.vector.size // self.row_size, self.row_size) as (machine, _, start):
 
@@ -194,7 +194,7 @@ class StepEmitter:
 
             machine.sweep(self.row_size, body)
 
-    def _update(self, step: Step, vector: Updated) -> None:
+    def _update(self, step: Task, vector: Updated) -> None:
         _, rows, first = vector.operands
         target = self._memory(vector) + self._scalar(first).times(vector.stride)
         self.row_size = rows.size // vector.blocks
@@ -209,9 +209,10 @@ class StepEmitter:
 
             machine.sweep(self.row_size, body)
 
-    def _reduce(self, step: Step, vector: Reduction) -> None:
+    def _reduce(self, step: Task, vector: Reduction) -> None:
         (operand,) = vector.operands
         self.row_size = operand.size // vector.size
+        combine = Value.__add__ if vector.op == "add" else Value.maximum
         neutral = self.code.constant(0 if vector.op == "add" else -(1 << 31))
         with self.machine.rows(vector.size, self.row_size) as (machine, row, start):
 
@@ -219,7 +220,7 @@ class StepEmitter:
                 position = start + offset
                 return self._read(operand, position, lanes, self._fuse(step, position, lanes)).spread(lanes)
 
-            result = machine.fold(self.row_size, term, primitives.ELEMENTWISE[vector.op], neutral)
+            result = machine.fold(self.row_size, term, combine, neutral)
             if vector.in_register:
                 self.registers[vector] = result
             else:
@@ -252,7 +253,7 @@ class StepEmitter:
             rows.append(Row(inputs + number.times(4 * kernel.blocks), routes + number.times(kernel.fan_in), y))
         kernel.emit(self.machine, self._constant, Tile(rows, scratch, part))
 
-    def map(self, step: Step, vector: Map) -> None:
+    def map(self, step: Task, vector: Map) -> None:
         """Whole tiles, and then a smaller one of the rows that are left."""
         assert step.scratch
         size = vector.kernel.tile_rows

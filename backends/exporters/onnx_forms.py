@@ -4,13 +4,13 @@ A form's result has a leading batch axis, so an op's own axis n is axis n + 1 he
 """
 
 import math
-import operator
 from collections.abc import Callable
 
 from icosa.backends.exporters import onnx_loops, onnx_maps, onnx_products
 from icosa.backends.exporters.onnx_builder import INT64, Value
 from icosa.backends.exporters.onnx_writer import Form, Writer, element_type
 from icosa.ir.graph import Node
+from icosa.ir.ops.elementwise import BY_OPERATORS
 from icosa.ir.strided import Strided
 
 
@@ -128,12 +128,7 @@ _FLOAT_FUNCTIONS = "Div Pow Floor Sqrt Exp Log Sigmoid Tanh Softplus Erf Sin Cos
 
 FORMS: dict[str, Form] = {
     # Ops of every stage.
-    "add": _by_operator(operator.add),
-    "sub": _by_operator(operator.sub),
-    "neg": _by_operator(operator.neg),
-    "and": _by_operator(operator.and_),
-    "shl": _by_operator(operator.lshift),
-    "shr": _by_operator(operator.rshift),
+    **{name: _by_operator(meaning) for name, meaning in BY_OPERATORS.items()},
     "abs": _by_op("Abs"),
     "max": _by_op("Max"),
     "min": _minimum,

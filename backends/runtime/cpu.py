@@ -13,7 +13,7 @@ from icosa.backends.codegen.code import ALIGNMENT
 from icosa.backends.codegen.host import CALL, HELP
 from icosa.backends.kernels.maps import blocks_read
 from icosa.backends.runtime.binary import Binary
-from icosa.backends.runtime.engine import Call, Engine, aligned_zeros
+from icosa.backends.runtime.engine import Engine, Workload, aligned_zeros
 from icosa.backends.targets import Target
 from icosa.ir.graph import Program
 from icosa.ir.ops import MAPS
@@ -58,7 +58,7 @@ class Cpu(Engine):
             self._pool = ThreadPoolExecutor(2 * len(self._arenas))
         return self._pool
 
-    def bind(self, call: Call) -> Callable[[], None]:
+    def bind(self, call: Workload) -> Callable[[], None]:
         streams = len(call.states)
         workers = max(1, min(len(self._arenas), streams, self._work * int(call.lengths.sum()) // _WORTH_A_THREAD))
         shares: list[Callable[[], None]] = []

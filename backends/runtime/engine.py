@@ -102,7 +102,7 @@ class Records:
 
 
 @dataclass(frozen=True)
-class Call:
+class Workload:
     """Work for independent streams, in C-contiguous int32 arrays that are changed in place.
 
     With sampling, `inputs` has one more row than there are steps, and each step chooses the next row's token if that
@@ -128,13 +128,13 @@ class Engine(ABC):
         self.records = Records.of(program)
 
     @abstractmethod
-    def bind(self, call: Call) -> Callable[[], None]:
+    def bind(self, call: Workload) -> Callable[[], None]:
         """A function that does the work on what the arrays then hold."""
 
     def resident(self, name: str, value: Any) -> Any:
         """An input that already lies on this engine's device, as it will be served from. Otherwise None."""
         return None
 
-    def run_resident(self, call: Call, inputs: Mapping[str, Any], results: Results) -> dict[str, Any]:
+    def run_resident(self, call: Workload, inputs: Mapping[str, Any], results: Results) -> dict[str, Any]:
         """Does the work with those inputs in their fields, and leaves the results on the device."""
         raise NotImplementedError

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from icosa.backends.runtime.engine import INVALID, RANDOM, UNDECIDED, Call, Engine, Mode, next_random
+from icosa.backends.runtime.engine import INVALID, RANDOM, UNDECIDED, Engine, Mode, Workload, next_random
 from icosa.ir.graph import Program, evaluate
 from icosa.ir.types import Array
 
@@ -18,10 +18,10 @@ class Reference(Engine):
         self.program = program
         self._streams = max(1, _WORKING_SET // sum(node.size for node in program.nodes if node.data is None))
 
-    def bind(self, call: Call) -> Callable[[], None]:
+    def bind(self, call: Workload) -> Callable[[], None]:
         return partial(self._execute, call)
 
-    def _execute(self, call: Call) -> None:
+    def _execute(self, call: Workload) -> None:
         for start in range(0, len(call.states), self._streams):
             lengths = call.lengths[start : start + self._streams]
             for step in range(lengths.max()):

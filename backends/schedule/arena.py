@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from icosa.backends.codegen.code import LINE_WORDS
-from icosa.backends.schedule.steps import Step
+from icosa.backends.schedule.steps import Task
 from icosa.backends.schedule.vectors import Field, LoopEnd, Store, TopK, Turn, Vector
 
 
@@ -12,13 +12,13 @@ def words(vector: Vector) -> int:
     return vector.size + isinstance(vector, TopK)
 
 
-def _written(step: Step) -> list[Vector]:
+def _written(step: Task) -> list[Vector]:
     """The buffers in the arena that a step writes to."""
     homes = (vector.home for vector in (step.vector, *step.stored, step.scratch) if vector)
     return [home for home in homes if not home.in_register and not isinstance(home, Field)]
 
 
-def _last_uses(steps: Sequence[Step]) -> dict[Vector, int]:
+def _last_uses(steps: Sequence[Task]) -> dict[Vector, int]:
     """The number of the last step that needs each buffer. What a loop finds made, it needs until it ends."""
     last: dict[Vector, int] = {}
     made: set[Vector] = set()
@@ -38,7 +38,7 @@ def _last_uses(steps: Sequence[Step]) -> dict[Vector, int]:
 class Arena:
     """First fit. Buffers are freed only after vector steps, so reusing one seldom costs a GPU a barrier."""
 
-    def __init__(self, steps: Sequence[Step]) -> None:
+    def __init__(self, steps: Sequence[Task]) -> None:
         self.offsets: dict[Vector, int] = {}
         self.size = LINE_WORDS
         last_use = _last_uses(steps)

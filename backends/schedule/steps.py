@@ -26,8 +26,11 @@ from icosa.ir.graph import Node, Program
 
 
 @dataclass(eq=False)
-class Step:
-    """Computes `vector`. A loop first computes the `fused` vectors, position by position, and writes the `stored`."""
+class Task:
+    """One step of a schedule: it computes `vector`.
+
+    A loop first computes the `fused` vectors, position by position, and writes the `stored`.
+    """
 
     vector: Vector
     fused: list[Vector] = field(default_factory=list)
@@ -77,7 +80,7 @@ class Schedule:
             for operand in vector.operands:
                 self._users[operand.vector].add(vector)
         self._pending: set[Vector] = set()  # pointwise vectors that wait for a reader to be fused into
-        self.steps: list[Step] = []
+        self.steps: list[Task] = []
 
         for_state = all_needs(stores)
         self._place(vector for vector in vectors if vector in for_state)
@@ -99,7 +102,7 @@ class Schedule:
                         start += part.size
                 case LoopEnd():
                     self._store(self._copy_overwritten(dict(zip(vector.carries, vector.operands, strict=True))))
-                    self.steps.append(Step(LoopEnd(1, turn=vector.turn, carries=vector.carries)))
+                    self.steps.append(Task(LoopEnd(1, turn=vector.turn, carries=vector.carries)))
                 case _ if vector.is_pointwise and vector.size > 1 and not vector.in_memory:
                     self._pending.add(vector)
                 case Map() if vector.kernel.accumulates:
@@ -136,7 +139,7 @@ class Schedule:
                 fused.add(read.vector)
                 reads.extend(read.vector.operands)
         inside = fused | {vector}
-        step = Step(vector, sorted(fused, key=self._order.__getitem__))
+        step = Task(vector, sorted(fused, key=self._order.__getitem__))
         step.stored = [x for x in step.fused if not self._users[x] <= inside]
         if isinstance(vector, Map):
             step.scratch = Stored(vector.kernel.scratch_size)

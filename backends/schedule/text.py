@@ -6,7 +6,7 @@ from itertools import count
 
 from icosa.backends.codegen.step import Plan
 from icosa.backends.schedule import vectors as kinds
-from icosa.backends.schedule.steps import Step
+from icosa.backends.schedule.steps import Task
 from icosa.backends.schedule.vectors import Vector
 from icosa.backends.schedule.views import View
 from icosa.ir.strided import Strided
@@ -60,7 +60,7 @@ class _Printer:
         place = f" at {self.offsets[vector.home]}" if vector.home in self.offsets else ""
         return f"{self.name(vector)} = {self.op(vector)} {operands} : i32[{vector.size}]{place}"
 
-    def lines(self, step: Step) -> list[str]:
+    def lines(self, step: Task) -> list[str]:
         """A vector with no place is in a register. Those that are fused into a loop stand inside its braces."""
         if not step.fused:
             return [self.definition(step.vector)]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from icosa.backends.runtime.engine import INVALID, Call, Engine, Mode
+from icosa.backends.runtime.engine import INVALID, Engine, Mode, Workload
 from icosa.ir.graph import next_name
 from icosa.ir.ports import EXPONENT, not_finite
 from icosa.ir.types import Array
@@ -24,7 +24,7 @@ class Frame:
         self.states = records.states.zeros(streams) if states is None else states
         inputs, outputs = records.inputs.zeros(steps, streams), records.outputs.zeros(steps, streams)
         mode = Mode.FLOAT_INPUTS if raw else Mode.FLOAT_INPUTS | Mode.FLOAT_OUTPUTS
-        self.call = Call(self.states, inputs, outputs, np.full(streams, steps, np.int32), mode)
+        self.call = Workload(self.states, inputs, outputs, np.full(streams, steps, np.int32), mode)
         self.execute = engine.bind(self.call)
         self.integers = records.inputs.unpack(inputs) | records.states.unpack(self.states[None])
         self.invalid, self.ports = self.integers[INVALID][0].data, records.interface.outputs  # `any` reads it quickly

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from icosa.backends.runtime.engine import RANDOM, UNDECIDED, Call, Mode, Records, seeded_state
+from icosa.backends.runtime.engine import RANDOM, UNDECIDED, Mode, Records, Workload, seeded_state
 from icosa.ir.types import Array
 
 _CHUNK_SECONDS = 0.05
@@ -24,7 +24,12 @@ def start_states(records: Records, streams: int, seed: int | None) -> Array:
 
 
 def chunks(
-    execute: Callable[[Call], None], records: Records, states: Array, prompts: Sequence[Array], tokens: int, mode: Mode
+    execute: Callable[[Workload], None],
+    records: Records,
+    states: Array,
+    prompts: Sequence[Array],
+    tokens: int,
+    mode: Mode,
 ) -> Iterator[list[Array]]:
     """Each stream's next tokens, until all have `tokens`. A stream that is still reading its prompt gives none."""
     sizes = np.array([len(prompt) for prompt in prompts])
@@ -37,7 +42,7 @@ def chunks(
             given = prompts[stream][done + 1 : done + count + 1]
             rows[1 : len(given) + 1, stream, 0] = given
         lengths, start = np.maximum(np.minimum(steps - done, count), 0).astype(np.int32), time.perf_counter()
-        execute(Call(states, rows, outputs, lengths, mode))
+        execute(Workload(states, rows, outputs, lengths, mode))
         fitting = count * _CHUNK_SECONDS / max(time.perf_counter() - start, 1e-9)
         spans = zip(np.maximum(sizes - done, 1).tolist(), lengths.tolist(), strict=True)
         yield [rows[first : last + 1, stream, 0] for stream, (first, last) in enumerate(spans)]

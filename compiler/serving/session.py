@@ -9,7 +9,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from icosa.backends.runtime.engine import INVALID, Call, Mode
+from icosa.backends.runtime.engine import INVALID, Mode, Workload
 from icosa.ir.artifact import files
 from icosa.ir.artifact.container import STAMP_BYTES, TOKENIZER, Artifact
 from icosa.ir.artifact.files import PathLike
@@ -186,7 +186,7 @@ class Session:
     def _chunks(self, prompts: list[Array], tokens: int, seed: int | None) -> Iterator[list[Array]]:
         """From zero state, and greedily unless there is a seed. A lone stream's state becomes the session's."""
 
-        def execute(call: Call) -> None:
+        def execute(call: Workload) -> None:
             with self._busy:
                 self._engine.bind(call)()
                 self._note_saturation(call.states)

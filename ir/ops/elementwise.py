@@ -1,6 +1,7 @@
 """Ops on each element. Their operands broadcast against each other."""
 
 import math
+import operator
 from collections.abc import Callable
 from itertools import product
 from typing import Any
@@ -36,6 +37,18 @@ def _elementwise(
 
     ranges = (lambda operand_ranges, _, attributes: bounds(*operand_ranges, **attributes)) if bounds else None
     declare(name, operands, attributes or {}, ELEMENTWISE, infer, meaning, ranges)
+
+
+# Primitives whose meaning uses only the operators + - & << >>. Machine code and ONNX are made by running that same
+# function on their own kinds of value, so such an op needs nothing but its declaration.
+BY_OPERATORS: dict[str, Callable[..., Any]] = {}
+
+
+def _by_operators(
+    name: str, operands: int, meaning: Callable[..., Any], bounds: Callable[..., Bounds], takes: str | None = None
+) -> None:
+    BY_OPERATORS[name] = meaning
+    _elementwise(name, operands, meaning, bounds, takes)
 
 
 def _corners(function: Callable[..., int]) -> Callable[..., Bounds]:
@@ -80,18 +93,18 @@ def _sigmoid(x: Array) -> Array:
     return np.asarray(np.exp(-np.logaddexp(0, -x)))
 
 
-_elementwise("add", 2, np.add, _corners(lambda a, b: a + b))
-_elementwise("sub", 2, np.subtract, _corners(lambda a, b: a - b))
-_elementwise("neg", 1, np.negative, _corners(lambda a: -a))
+_by_operators("add", 2, operator.add, _corners(lambda a, b: a + b))
+_by_operators("sub", 2, operator.sub, _corners(lambda a, b: a - b))
+_by_operators("neg", 1, operator.neg, _corners(lambda a: -a))
 _elementwise("abs", 1, np.abs, lambda x: (max(x[0], -x[1], 0), magnitude(x)))
 _elementwise("min", 2, np.minimum, _corners(min))
 _elementwise("max", 2, np.maximum, _corners(max))
 _elementwise("less", 2, lambda a, b: (a < b).astype(np.int64), _corners(lambda a, b: int(a < b)), gives=I32)
 _elementwise("equal", 2, lambda a, b: (a == b).astype(np.int64), lambda a, b: (0, 1), gives=I32)
 _elementwise("select", 3, np.where, lambda _, a, b: hull([a, b]))
-_elementwise("and", 2, np.bitwise_and, _and_bounds, I32)
-_elementwise("shl", 2, np.left_shift, _shift_bounds(lambda a, n: a << n), I32)
-_elementwise("shr", 2, np.right_shift, _shift_bounds(lambda a, n: a >> n), I32)
+_by_operators("and", 2, operator.and_, _and_bounds, I32)
+_by_operators("shl", 2, operator.lshift, _shift_bounds(lambda a, n: a << n), I32)
+_by_operators("shr", 2, operator.rshift, _shift_bounds(lambda a, n: a >> n), I32)
 # headroom: the left shift that brings a magnitude to 30 bits. product: a * b / 2^shift, halves rounded up.
 _elementwise("headroom", 1, lambda x: 30 - np.frexp(x)[1].astype(np.int64), _headroom_bounds, I32)
 _elementwise("product", 2, rounded_product, product_bounds, I32, attributes={"shift": int})
