@@ -47,7 +47,7 @@ def drive(program: Program, step: FloatStep, inputs: Mapping[str, Array]) -> Arr
     return results
 
 
-def _numpy_step(program: Program, floats: type = np.float32) -> FloatStep:
+def _numpy_step(program: Program, floats: type[np.floating] = np.float32) -> FloatStep:
     numbers = (x for x in program.nodes if x.dtype == F32 and x.size == 1 and x.data is not None)
     widened = {x: x.array[None].astype(floats) for x in numbers}
 
