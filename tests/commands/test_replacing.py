@@ -121,7 +121,7 @@ def test_a_replaced_file_keeps_its_mode(mode):
 @pytest.mark.parametrize("content", [b"", b"half"])
 def test_a_writers_temporary_file_is_cleared_once_it_is_dead(content):
     script = (
-        "import os; from icosa.ir import files; os.fsync = lambda _: (print(flush=True), input());"
+        "import os; from icosa.ir.artifact import files; os.fsync = lambda _: (print(flush=True), input());"
         f"files.write_atomically('other', {content})"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:

@@ -52,6 +52,13 @@ def _pipeline(case, given):
     return None
 
 
+def _without_locations(program):
+    """Many cases differ only in those, and then share their machine code through the cache."""
+    artifact = Artifact(program, {})
+    vars(artifact)["text"] = re.sub("  loc.*", "", artifact.text)
+    return artifact
+
+
 def _matches(found, expected):
     if expected.dtype.kind != "f":
         return np.array_equal(found, expected)
@@ -78,7 +85,7 @@ def test_every_case_that_compiles_is_served_as_onnx_says(cases, part):
         if not inputs or any(np.isnan(x).any() for x in inputs) or not (pipeline := _pipeline(case, given)):
             continue
         try:
-            session = icosa.Session(Artifact(pipeline.lowered(pipeline.snaps(Snap())).program, {}), target=target)
+            session = icosa.Session(_without_locations(pipeline.lowered(pipeline.snaps(Snap())).program), target=target)
             found = session.advance({name: given[name][None, None] for name in session.interface.inputs}, 1, 1)
         except icosa.IcosaError as error:
             refused += 1
