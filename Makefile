@@ -6,12 +6,14 @@ PACKAGES := geometry ir rules backends runtime_cuda nn
 EXAMPLE := examples/bytelm
 stop = { echo "error: $(1)" >&2; exit 1; }
 
-.PHONY: demo test lint bench fair gpu wheels docs golden
+.PHONY: demo test pytest lint bench fair gpu wheels docs golden
 
 demo: build/bytelm.icosa
 	$(BIN)/icosa run $< --prompt "def parse(" --tokens 1000 --seed 1
 
-test: lint
+test: lint pytest
+
+pytest: $(VENV)/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # mypy needs the folders nested as they are installed, so it reads a tree of links.
