@@ -56,6 +56,13 @@ ArtifactPath = Annotated[Path, Argument(metavar="ARTIFACT", help="A file written
 Output = Annotated[Path, Option("--output", "-o", help="The file to write.")]
 Factory = Annotated[str | None, Option(help="module:function that builds the model for a weights file. It is run.")]
 Trust = Annotated[bool, Option("--trust", help="Load a .pt2 file, which can run code that it holds.")]
+Shapes = Annotated[list[str] | None, Option(metavar="NAME=1,576", help="Fix an input's dynamic axes.")]
+States = Annotated[
+    list[str] | None, Option(metavar="INPUT=OUTPUT", help="Declare state: that output is the input's next value.")
+]
+MaxLength = Annotated[
+    int | None, Option(min=1, help="The longest sequence or cache. By default the model's own, up to 2,048.")
+]
 Force = Annotated[bool, Option("--force", help="Replace a file that is not this command's own kind of output.")]
 PolicyName = Annotated[str, Option(help="lawful, lawful-multiply, integer, or a policy file.")]
 SheetPath = Annotated[Path | None, Option(help="The sheet that registers this model.")]
@@ -77,6 +84,29 @@ def _working(doing: str) -> Status:
     from rich.console import Console
 
     return Console(stderr=True).status(doing)
+
+
+def _assignments(option: str, given: list[str] | None) -> dict[str, str]:
+    """Reads the `NAME=VALUE` pairs of an option that may be repeated."""
+    pairs: dict[str, str] = {}
+    for text in given or ():
+        name, _, value = text.rpartition("=")
+        if not name:
+            raise IcosaError(f"{option} takes NAME=VALUE, not {text!r}")
+        if pairs.setdefault(name, value) != value:
+            raise IcosaError(f"{option} is given twice for {name}")
+    return pairs
+
+
+def _hints(shape: list[str] | None, state: list[str] | None, max_length: int | None) -> dict[str, Any]:
+    """The keywords for what the user says of a model."""
+    shapes = {}
+    for name, sizes in _assignments("--shape", shape).items():
+        try:
+            shapes[name] = tuple(map(int, sizes.split(","))) if sizes else ()
+        except ValueError:
+            raise IcosaError(f"--shape takes whole numbers with commas between them, not {sizes!r}") from None
+    return {"shape": shapes, "state": _assignments("--state", state), "max_length": max_length}
 
 
 def _show(report: Report, style: str = "text") -> None:
@@ -105,9 +135,13 @@ def lint(
     style: Annotated[LintFormat, Option("--format", case_sensitive=False)] = LintFormat.TEXT,
     factory: Factory = None,
     trust: Trust = False,
+    shape: Shapes = None,
+    state: States = None,
+    max_length: MaxLength = None,
 ) -> None:
     """Report every rule that a model breaks."""
     options: dict[str, Any] = {"policy": policy, "sheet": sheet, "strict": strict, "factory": factory}
+    options |= _hints(shape, state, max_length)
     with _working("linting"):
         report = icosa.lint(model, select=select or (), waive=waive or (), trust=trust, **options)
     _show(report, style)
@@ -127,12 +161,18 @@ def compile_(
     ] = None,
     fresh: Annotated[Path | None, Option(help="Data never used in tuning, to measure a second gap on.")] = None,
     tokenizer: Annotated[Path | None, Option(help="A tokenizer.json to embed. By default, the model's own.")] = None,
+    precision: Annotated[
+        str, Option(help="pair, triple, full, or auto: for each map, the fewest bytes that meet the bar.")
+    ] = "auto",
     snap: Annotated[str, Option(help="How weights are quantised: nearest, greedy or single.")] = "nearest",
     mantissa_bits: Annotated[int, Option(help="Mantissa bits in a block's scale: 2, or for comparison 0 or 1.")] = 2,
     activations: Annotated[str, Option(help="integer, or icosian to snap the maps' inputs too.")] = "integer",
     style: Style = Format.TEXT,
     factory: Factory = None,
     trust: Trust = False,
+    shape: Shapes = None,
+    state: States = None,
+    max_length: MaxLength = None,
     force: Force = False,
     backend: Backend = "cpu",
 ) -> None:
@@ -145,6 +185,7 @@ def compile_(
     options: dict[str, Any] = {"data": data, "sheet": sheet, "policy": policy, "strict": strict, "snap": snap}
     options |= {"calibration": calibration, "fresh": fresh, "mantissa_bits": mantissa_bits, "activations": activations}
     options |= {"tokenizer": tokenizer, "backend": backend, "trust": trust, "force": force}
+    options |= {"precision": precision} | _hints(shape, state, max_length)
     report: Report
     try:
         with _working("starting") as status:
@@ -162,10 +203,14 @@ def ir(
     target: Annotated[str | None, Option(help="The target whose schedule to print. By default, this CPU.")] = None,
     factory: Factory = None,
     trust: Trust = False,
+    shape: Shapes = None,
+    state: States = None,
+    max_length: MaxLength = None,
 ) -> None:
     """Print a model's IR, or an artifact's served program."""
+    hints = _hints(shape, state, max_length)
     with _working("importing"):
-        text = icosa.show_ir(model, after=after, target=target, factory=factory, trust=trust)
+        text = icosa.show_ir(model, after=after, target=target, factory=factory, trust=trust, **hints)
     sys.stdout.write(text)
 
 
@@ -216,11 +261,15 @@ def parity(
     style: Annotated[ParityFormat, Option("--format", case_sensitive=False)] = ParityFormat.TEXT,
     factory: Factory = None,
     trust: Trust = False,
+    shape: Shapes = None,
+    state: States = None,
+    max_length: MaxLength = None,
     backend: Backend = "cpu",
 ) -> None:
     """Split the export gap by cause and by layer."""
+    hints = _hints(shape, state, max_length)
     with _working("running the three models"):
-        report = icosa.parity(artifact, model, data=data, factory=factory, trust=trust, backend=backend)
+        report = icosa.parity(artifact, model, data=data, factory=factory, trust=trust, backend=backend, **hints)
     _show(report, style)
 
 
@@ -315,11 +364,15 @@ def sheet_init(
     data: Annotated[Path | None, _DATA] = None,
     factory: Factory = None,
     trust: Trust = False,
+    shape: Shapes = None,
+    state: States = None,
+    max_length: MaxLength = None,
     force: Force = False,
 ) -> None:
     """Draft a sheet. `compile` accepts it unedited, with the status `candidate`."""
+    hints = _hints(shape, state, max_length)
     with _working("hashing the weights"):
-        icosa.draft_sheet(model, output, data=data, factory=factory, trust=trust, force=force)
+        icosa.draft_sheet(model, output, data=data, factory=factory, trust=trust, force=force, **hints)
     print(printable(f"wrote {output}"), file=sys.stderr)
 
 

@@ -1,6 +1,6 @@
 """`icosa compile`: checks the rules, snaps and lowers, measures the export gap, and writes the artifact."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -12,7 +12,7 @@ from icosa.backends.targets.traffic import bytes_read_by_target
 from icosa.commands import outputs
 from icosa.commands.compile_options import Datasets, Options, choose_snap, load_datasets, load_tokenizer
 from icosa.commands.lint import MODEL_RULES, listed
-from icosa.frontend.source import open_source
+from icosa.frontend.source import Hints, open_source
 from icosa.geometry.icosian.snap import SnappedMap
 from icosa.ir import usage
 from icosa.ir.artifact import files
@@ -75,11 +75,15 @@ def compile(
     policy: files.PathLike = "lawful",
     strict: bool = False,
     waive: str | Iterable[str] = (),
+    precision: str = "auto",
     snap: str = "nearest",
     mantissa_bits: int = 2,
     activations: str = "integer",
     factory: str | None = None,
     trust: bool = False,
+    shape: Mapping[str, Sequence[int]] | None = None,
+    state: Mapping[str, str] | None = None,
+    max_length: int | None = None,
     force: bool = False,
     backend: str = "cpu",
     progress: Callable[[str], object] = lambda _: None,
@@ -106,7 +110,8 @@ def compile(
     datasets = load_datasets(options, data, calibration, fresh)
 
     progress("importing the model")
-    pipeline = Pipeline(open_source(model, example_inputs, factory, trust), datasets.shapes)
+    source = open_source(model, example_inputs, factory, trust, Hints(shape, state, max_length))
+    pipeline = Pipeline(source, datasets.shapes)
     pipeline.require_weights()
 
     progress("checking the rules")

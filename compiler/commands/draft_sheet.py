@@ -1,11 +1,12 @@
 """`icosa sheet init`: drafts the sheet that registers a model and its data."""
 
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from icosa.commands import outputs
-from icosa.frontend.source import open_source
+from icosa.frontend.source import Hints, open_source
 from icosa.ir.artifact import files
 from icosa.measure.rows import Data, DataLike
 from icosa.pipeline import Pipeline
@@ -21,6 +22,9 @@ def draft_sheet(
     data: DataLike | None = None,
     factory: str | None = None,
     trust: bool = False,
+    shape: Mapping[str, Sequence[int]] | None = None,
+    state: Mapping[str, str] | None = None,
+    max_length: int | None = None,
     force: bool = False,
 ) -> None:
     """Writes a sheet that `compile` accepts unedited, with the status `candidate`. Only `force` replaces a file."""
@@ -28,7 +32,8 @@ def draft_sheet(
     outputs.check_kind(output, outputs.DRAFT, force)
     held_out = Data.load(data, Text()) if data is not None else None
     shapes = held_out.shapes if held_out else None
-    pipeline = Pipeline(open_source(model, example_inputs, factory, trust), shapes or None)
+    source = open_source(model, example_inputs, factory, trust, Hints(shape, state, max_length))
+    pipeline = Pipeline(source, shapes or None)
     fields = {"model.sha256": sheets.weights_hash(pipeline.recognised)}
     if held_out:
         fields["data.evaluation_sha256"] = held_out.sha256()

@@ -4,10 +4,10 @@ A model is an `.onnx`, `.pt2` or IR text file, a checkpoint folder, weights with
 with `example_inputs`. A `.pt2` file can run code as it is loaded, so it needs `trust`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from icosa.frontend.source import open_source
+from icosa.frontend.source import Hints, open_source
 from icosa.ir.artifact import files
 from icosa.pipeline import Pipeline
 from icosa.reports.lint_report import LintReport
@@ -36,11 +36,15 @@ def lint(
     waive: str | Iterable[str] = (),
     factory: str | None = None,
     trust: bool = False,
+    shape: Mapping[str, Sequence[int]] | None = None,
+    state: Mapping[str, str] | None = None,
+    max_length: int | None = None,
 ) -> LintReport:
     """Every finding of `policy`, in one run. D37 is judged only if there is a sheet."""
     rules = load_policy(policy, strict, listed(waive), listed(select, ","))
     registered = sheets.Sheet.load(sheet) if sheet else None
-    pipeline = Pipeline(open_source(model, example_inputs, factory, trust))
+    source = open_source(model, example_inputs, factory, trust, Hints(shape, state, max_length))
+    pipeline = Pipeline(source)
     findings = list(pipeline.findings(rules))
     if registered:
         findings += registered.findings(sheets.weights_hash(pipeline.judged), None)

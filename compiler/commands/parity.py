@@ -1,12 +1,12 @@
 """The `parity` verb: an artifact against the trained model, and against that model with the artifact's weights."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 
-from icosa.frontend.source import open_source
+from icosa.frontend.source import Hints, open_source
 from icosa.geometry.icosian.snap import SnappedMap
 from icosa.ir.artifact import files
 from icosa.ir.artifact.container import TOKENIZER, Artifact
@@ -116,12 +116,16 @@ def parity(
     data: DataLike,
     factory: str | None = None,
     trust: bool = False,
+    shape: Mapping[str, Sequence[int]] | None = None,
+    state: Mapping[str, str] | None = None,
+    max_length: int | None = None,
     backend: str = "cpu",
 ) -> ParityReport:
     """Splits the export gap by cause and by layer. Rows that calibrated the artifact are left out."""
     stored = Artifact.load(artifact)
     held_out = Data.load(data, Text(stored.extras.get(TOKENIZER)))
-    pipeline = Pipeline(open_source(model, example_inputs, factory, trust), held_out.shapes)
+    source = open_source(model, example_inputs, factory, trust, Hints(shape, state, max_length))
+    pipeline = Pipeline(source, held_out.shapes)
     manifest = stored.manifest
     if sheets.weights_hash(pipeline.recognised) != manifest["source_sha256"]:
         raise IcosaError(f"{artifact} was compiled from other weights than those of {pipeline.source.name}")

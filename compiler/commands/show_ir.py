@@ -1,10 +1,11 @@
 """`icosa ir`: prints the IR after a pass, or a target's schedule."""
 
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from icosa.frontend.source import open_source
+from icosa.frontend.source import Hints, open_source
 from icosa.ir.artifact.container import Artifact, is_artifact
 from icosa.ir.errors import IcosaError
 from icosa.ir.graph import Program
@@ -28,6 +29,9 @@ def show_ir(
     target: str | None = None,
     factory: str | None = None,
     trust: bool = False,
+    shape: Mapping[str, Sequence[int]] | None = None,
+    state: Mapping[str, str] | None = None,
+    max_length: int | None = None,
 ) -> str:
     """The IR after a pass: by default `recognise`, which has one line a map. An artifact shows its served program.
 
@@ -40,7 +44,8 @@ def show_ir(
             raise IcosaError("an artifact holds only the served program: give the model to see an earlier pass")
         artifact = Artifact.load(model)
         return _schedule(artifact.program, target) if after == SCHEDULE else artifact.text
-    pipeline = Pipeline(open_source(model, example_inputs, factory, trust))
+    source = open_source(model, example_inputs, factory, trust, Hints(shape, state, max_length))
+    pipeline = Pipeline(source)
     if after == SCHEDULE:
         return _schedule(pipeline.after("lower"), target)
     as_given = "import" if isinstance(pipeline.source.model, Program) else "recognise"

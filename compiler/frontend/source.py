@@ -3,7 +3,7 @@
 import importlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,15 @@ _STAND_IN_SIZE = 16  # the size given to a dynamic axis other than the batch, wh
 
 
 @dataclass(frozen=True)
+class Hints:
+    """What the user says of a model that its file does not."""
+
+    shape: Mapping[str, Sequence[int]] | None = None  # fixes the dynamic axes of those inputs
+    state: Mapping[str, str] | None = None  # for each input that is state, the output that holds its next value
+    max_length: int | None = None  # the longest sequence or cache
+
+
+@dataclass(frozen=True)
 class Source:
     """A float model: ONNX, or a program parsed from IR text."""
 
@@ -33,6 +42,7 @@ class Source:
     model: onnx.ModelProto | Program
     folder: Path = Path()  # where any external weights lie
     trial: Trial | None = None  # if it came from a module
+    hints: Hints = Hints()
 
     @property
     def batched(self) -> bool:
@@ -97,8 +107,14 @@ def _read_folder(folder: Path) -> Source:
     return _named(_reader().export_checkpoint(folder), "config.json")
 
 
-def open_source(model: Any, example_inputs: Any = None, factory: str | None = None, trust: bool = False) -> Source:
+def open_source(
+    model: Any, example_inputs: Any = None, factory: str | None = None, trust: bool = False, hints: Hints = Hints()
+) -> Source:
     """Loads a model of any supported kind. `trust` allows a `.pt2` file, which can run code as it loads."""
+    return replace(_open(model, example_inputs, factory, trust, hints), hints=hints)
+
+
+def _open(model: Any, example_inputs: Any, factory: str | None, trust: bool, hints: Hints) -> Source:
     if not isinstance(model, str | os.PathLike):
         return _named(_reader().export_module(model, example_inputs), type(model).__name__)
     path = Path(model)
