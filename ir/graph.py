@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -22,6 +23,7 @@ CONST, INPUT, STATE = "const", "input", "state"
 # Ops that a rule must see even when their operands are weights, as in softmax(parameter).
 _JUDGED = frozenset({"exp", "sigmoid", "tanh", "softplus", "erf", "opaque"})
 _NOWHERE = Location()
+_REMADE_ELEMENTS = 1 << 16
 _serials = itertools.count()
 _location: ContextVar[Location | None] = ContextVar("location", default=None)
 
@@ -41,6 +43,21 @@ class at:
 
 def current_location() -> Location:
     return _location.get() or _NOWHERE
+
+
+class Remade:
+    """A large constant's values, which are made again whenever they are read and nobody else holds them."""
+
+    def __init__(self, make_values: Callable[[], Array]) -> None:
+        self._make_values = make_values
+        self._held: Callable[[], Array | None] = lambda: None
+
+    def __call__(self) -> Array:
+        values = self._held()
+        if values is None:
+            values = self._make_values()
+            self._held = weakref.ref(values)
+        return values
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -73,6 +90,8 @@ class Node:
     def array(self) -> Array:
         if self.data is None:
             raise IRError(f"{self.name or self.op} is not a known constant")
+        if isinstance(self.data, Remade):
+            return self.data()
         if callable(self.data):
             self.data = self.data()
         return self.data
@@ -202,6 +221,13 @@ def constant(value: Any, name: str = "", dtype: str | None = None) -> Node:
         array = array.astype({F32: np.float32, I32: np.int64}.get(dtype, np.uint32), copy=False)
     proven = (int(array.min()), int(array.max())) if dtype != F32 and array.size else None
     return Node(CONST, (), {}, Type(dtype, array.shape), name, array, proven)
+
+
+def remade_constant(make_values: Callable[[], Array], type_: Type, name: str = "") -> Node:
+    """A float constant that, if it is large, takes memory only while it is in use."""
+    if type_.size < _REMADE_ELEMENTS:
+        return constant(make_values(), name)
+    return Node(CONST, (), {}, type_, name, Remade(make_values))
 
 
 def placeholder(name: str, type_: Type, bounds: Bounds | None = None, is_state: bool = False) -> Node:

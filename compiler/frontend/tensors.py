@@ -1,5 +1,6 @@
 """ONNX tensors and their declared types. Large float weights are read only if something needs their values."""
 
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from icosa.ir.types import F32, I32, Array, Shape, Type
 INTEGER_INPUT_LIMIT = 1 << 24
 _EAGER_ELEMENTS = 1 << 12
 NOT_REAL = (TensorProto.UNDEFINED, TensorProto.STRING, TensorProto.COMPLEX64, TensorProto.COMPLEX128)
+type WeightStore = Path | Mapping[str, Array]  # where a model's external weights lie: a folder, or arrays by name
 
 
 def type_name(kind: int) -> str:
@@ -62,14 +64,21 @@ def input_node(value: onnx.ValueInfoProto, shape: Shape, is_state: bool) -> Node
     return placeholder(value.name, Type(I32, shape), bounds, is_state)
 
 
-def read_array(tensor: TensorProto, folder: Path) -> Array:
-    name, own = tensor.name or "of a Constant node", tensor
-    if tensor.data_location == TensorProto.EXTERNAL:  # reading would leave a copy in the model
-        own = TensorProto.FromString(tensor.SerializeToString())
+def _stored_values(tensor: TensorProto, store: WeightStore) -> Array:
+    if tensor.data_location != TensorProto.EXTERNAL:
+        return numpy_helper.to_array(tensor)
+    if not isinstance(store, Path):
+        return store[tensor.name]
+    own = TensorProto.FromString(tensor.SerializeToString())  # reading would leave a copy in the model
+    return numpy_helper.to_array(own, str(store))
+
+
+def read_array(tensor: TensorProto, store: WeightStore) -> Array:
+    name = tensor.name or "of a Constant node"
     if tensor.data_type in NOT_REAL:
         raise IcosaError(f"the tensor {name} holds {type_name(tensor.data_type)} values, not real numbers")
     try:
-        array = constant(numpy_helper.to_array(own, str(folder)), dtype=ir_dtype(tensor.data_type)).array
+        array = constant(_stored_values(tensor, store), dtype=ir_dtype(tensor.data_type)).array
     except (ValueError, TypeError, KeyError, OSError, onnx.checker.ValidationError) as error:
         raise IcosaError(f"cannot read the weights {name}: {first_line(error)}") from None
     if (tensor.name or array.size > 1) and np.isnan(array).any():
@@ -77,14 +86,14 @@ def read_array(tensor: TensorProto, folder: Path) -> Array:
     return array
 
 
-def weights_node(tensor: TensorProto, folder: Path) -> Node:
+def weights_node(tensor: TensorProto, store: WeightStore) -> Node:
     """Imports a tensor as a constant node, which has no data if its external file is missing."""
     type_ = Type(ir_dtype(tensor.data_type), tuple(tensor.dims))
     file = next((entry.value for entry in tensor.external_data if entry.key == "location"), None)
-    if tensor.data_location == TensorProto.EXTERNAL and file and not (folder / file).exists():
-        return Node(CONST, (), {}, type_, tensor.name)
-    if file:
-        files.refuse_pointer(folder / file)
+    if file and isinstance(store, Path):
+        if tensor.data_location == TensorProto.EXTERNAL and not (store / file).exists():
+            return Node(CONST, (), {}, type_, tensor.name)
+        files.refuse_pointer(store / file)
     if type_.dtype == F32 and type_.size > _EAGER_ELEMENTS:
-        return Node(CONST, (), {}, type_, tensor.name, partial(read_array, tensor, folder))
-    return constant(read_array(tensor, folder), tensor.name)
+        return Node(CONST, (), {}, type_, tensor.name, partial(read_array, tensor, store))
+    return constant(read_array(tensor, store), tensor.name)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from icosa.frontend.tensors import graph_inputs, numpy_type
+from icosa.frontend.tensors import WeightStore, graph_inputs, numpy_type
 from icosa.ir.errors import IcosaError, first_line
 from icosa.ir.graph import Program, evaluate, next_name
 from icosa.ir.types import F32, Array, Bounds
@@ -62,12 +62,17 @@ def _numpy_step(program: Program, floats: type[np.floating] = np.float32) -> Flo
     return step
 
 
-def onnx_step(model: onnx.ModelProto, folder: Path, program: Program, batched: bool) -> FloatStep:
+def onnx_step(model: onnx.ModelProto, store: WeightStore, program: Program, batched: bool) -> FloatStep:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1  # one thread sums in one order
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder.resolve()))
+    if isinstance(store, Path):
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(store.resolve()))
+    elif store:
+        options.add_external_initializers(
+            list(store), list(map(onnxruntime.OrtValue.ortvalue_from_numpy, store.values()))
+        )
     version, model.ir_version = model.ir_version, min(model.ir_version, 10)  # newer ones only add tensor types
     try:
         session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
