@@ -13,6 +13,7 @@ from icosa.ir.graph import INPUT, Node, Program
 from icosa.passes.linear.analysis import LinearValues
 from icosa.passes.linear.value import Linear
 from icosa.passes.maps.building import EXACT_TERMS, Rewrite
+from icosa.passes.maps.dense import dense_map
 from icosa.passes.maps.dynamic import dynamic_map
 from icosa.passes.maps.stage import Stage
 from icosa.passes.maps.static import static_map
@@ -44,6 +45,8 @@ def _find_rewrites(program: Program, exact_terms: int) -> dict[Node, Rewrite]:
         linear = values.weighted.get(node)
         if not linear or not _ends_stage(node, linear, exact_terms):
             return None
+        if dense := dense_map(node, linear, exact_terms):
+            return dense
         stage, matrix = Stage.of(linear)
         if linear.index:
             return dynamic_map(stage, matrix, linear.index, values.gathered)

@@ -46,7 +46,7 @@ def _only_selects(factors: _Factors) -> bool:
     return bool(np.count_nonzero(weights.array, summed_axis).max() <= 1)
 
 
-def _finite_values(weights: Node) -> Array:
+def finite_values(weights: Node) -> Array:
     if not np.isfinite(weights.array).all():
         raise IcosaError(f"the weights {weights.name} are not all finite")
     return weights.array
@@ -244,7 +244,7 @@ class LinearValues:
             return None
 
         def multiply(form: Form) -> Form:
-            values = _finite_values(weights) if weights.data is not None else self.gathered.numbers(moved_weights)
+            values = finite_values(weights) if weights.data is not None else self.gathered.numbers(moved_weights)
             return form.times(values, factors.weights_on_left) if is_matmul else form.scaled(values)
 
         return x.then(

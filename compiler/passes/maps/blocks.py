@@ -17,7 +17,7 @@ from icosa.passes.sparse_rows import Csr, row_lengths, row_totals
 
 # Channel orders: (w, x, y, z) and (x, y, z, w). Swapping two imaginary parts turns a right product into a left one.
 _COMPONENT_ORDERS = ([0, 1, 2, 3], [0, 2, 1, 3], [3, 0, 1, 2], [3, 1, 0, 2])
-_TOLERANCE = 1e-5
+TOLERANCE = 1e-5
 
 
 class BlockMatrix(NamedTuple):
@@ -78,7 +78,7 @@ def _is_hamilton(blocks: Array) -> bool:
     """Whether each 4x4 block is the matrix of a left product with its own first column."""
     error = np.abs(icosians.left_matrix(blocks[:, :, 0]) - blocks).max((1, 2))
     largest = np.abs(blocks).max((1, 2))
-    return bool((error <= _TOLERANCE * largest).all())
+    return bool((error <= TOLERANCE * largest).all())
 
 
 def _may_be_hamilton(matrix: Csr) -> bool:
@@ -92,7 +92,7 @@ def _may_be_hamilton(matrix: Csr) -> bool:
     # The four rows of a block have the same total magnitude.
     totals = row_totals(matrix, np.abs(matrix.data), np.float64)
     fullest = totals[row_lengths(matrix).argmax()]
-    return bool(np.count_nonzero(np.abs(totals - fullest) <= 8 * _TOLERANCE * fullest) >= 4)
+    return bool(np.count_nonzero(np.abs(totals - fullest) <= 8 * TOLERANCE * fullest) >= 4)
 
 
 def hamilton_blocks(matrix: Csr, adjacent_inputs: bool = False) -> BlockMatrix | None:

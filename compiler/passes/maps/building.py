@@ -1,5 +1,6 @@
 """Builds the nodes of a map, for each of the rewrites that find one."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from icosa.ir import build
 from icosa.ir.graph import Node, constant, make
-from icosa.ir.types import Array, Share
+from icosa.ir.types import Array, Shape, Share
 
 EXACT_TERMS = 8  # a real stage with no more terms than this is not snapped
 
@@ -24,6 +25,14 @@ def read_positions(source: Node, positions: Array) -> Node:
     if positions.min() < 0:
         source = build.concat([build.reshape(source, -1), constant(np.zeros(1))], 0)
     return build.select_elements(source, positions % source.size)
+
+
+def read_grid(source: Node, starts: Array, offsets: Array, shape: Shape) -> Node:
+    """Gathers the flat positions `starts[i] + offsets[j]`. If they are all of `source` in order, none is listed."""
+    rows_in_order = np.array_equal(starts, np.arange(0, source.size, len(offsets)))
+    if rows_in_order and np.array_equal(offsets, np.arange(len(offsets))) and math.prod(shape) == source.size:
+        return build.reshape(source, *shape)
+    return build.select_elements(source, (starts[:, None] + offsets).reshape(shape))
 
 
 def _fan_in(channels: Share, components: int) -> Share:

@@ -66,37 +66,28 @@ def _unbroadcast(values: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Stage:
+class Reads:
+    """What a stage reads of its source: input k of row r is at the flat position `row_starts[r] + columns[k]`."""
+
     linear: Linear
-    reads: Array  # [rows, inputs]: flat positions in the source
-    row: Array  # for each element of the result, its row
-    output: Array  # for each element of the result, its row of the matrix
-    bias: Array | None
+    row_starts: Array
+    columns: Array
     has_rows: bool  # if not, the rows could not be told apart, and all are treated as one
 
-    @staticmethod
-    def of(linear: Linear) -> tuple[Stage, Csr]:
-        """The stage, and its matrix `[outputs, inputs]`."""
-        form = linear.form()
-        pattern, base = form.pattern.ravel(), form.base.ravel()
-        repeated = None if linear.index else _repeated_rows(pattern, base)
-        grid = repeated or _single_row(pattern, base)
-        matrix, columns = _without_empty_columns(shifted_rows(form.matrix, grid.output_pattern, grid.output_base))
-        stage = Stage(
-            linear,
-            reads=grid.row_base[:, None] + columns,
-            row=grid.row.reshape(form.base.shape),
-            output=grid.output.reshape(form.base.shape),
-            bias=form.bias,
-            has_rows=repeated is not None,
-        )
-        return stage, matrix
+    @property
+    def reads(self) -> Array:
+        """Those positions, as `[rows, inputs]`."""
+        return np.asarray(self.row_starts[:, None] + self.columns)
+
+    @property
+    def _first_row(self) -> Array:
+        return np.asarray(self.row_starts[0] + self.columns)
 
     def _channel_axes(self, columns: Array | slice) -> tuple[Shape, list[int]] | None:
         """A shape of the source, and its channel axes: those that vary among `columns`, and not from row to row."""
         for shape in filter(None, (self.linear.source.shape, self.linear.unflattened)):
-            across_rows = np.unravel_index(self.reads[:, 0], shape)
-            within_row = np.unravel_index(self.reads[0][columns], shape)
+            across_rows = np.unravel_index(self.row_starts + self.columns[0], shape)
+            within_row = np.unravel_index(self._first_row[columns], shape)
             axes = [axis for axis in range(len(shape)) if np.ptp(within_row[axis]) and not np.ptp(across_rows[axis])]
             if axes:
                 return shape, axes
@@ -104,7 +95,7 @@ class Stage:
 
     def _column_channels(self, shape: Shape, axes: list[int]) -> tuple[Array, int]:
         """The channel that each column of the matrix reads, or -1 for padding, and how many channels there are."""
-        coordinates = np.unravel_index(self.reads[0], shape)
+        coordinates = np.unravel_index(self._first_row, shape)
         sizes = [shape[axis] for axis in axes]
         channel = np.ravel_multi_index([coordinates[axis] for axis in axes], sizes)
         if not may_hold_copies(self.linear.source):
@@ -132,6 +123,34 @@ class Stage:
         channels_read.sum_duplicates()
         channels_read.eliminate_zeros()
         return Share(int(row_lengths(channels_read).max()), channel_count)
+
+
+@dataclass(frozen=True)
+class Stage(Reads):
+    """A stage's reads, and where its results go."""
+
+    row: Array  # for each element of the result, its row
+    output: Array  # for each element of the result, its row of the matrix
+    bias: Array | None
+
+    @staticmethod
+    def of(linear: Linear) -> tuple[Stage, Csr]:
+        """The stage, and its matrix `[outputs, inputs]`."""
+        form = linear.form()
+        pattern, base = form.pattern.ravel(), form.base.ravel()
+        repeated = None if linear.index else _repeated_rows(pattern, base)
+        grid = repeated or _single_row(pattern, base)
+        matrix, columns = _without_empty_columns(shifted_rows(form.matrix, grid.output_pattern, grid.output_base))
+        stage = Stage(
+            linear,
+            row_starts=grid.row_base,
+            columns=columns,
+            row=grid.row.reshape(form.base.shape),
+            output=grid.output.reshape(form.base.shape),
+            bias=form.bias,
+            has_rows=repeated is not None,
+        )
+        return stage, matrix
 
     def result(self, y: Node, outputs: Array) -> Node:
         """Rearranges a map's result `y` into the value that the stage stands for, and adds the bias.

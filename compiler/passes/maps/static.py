@@ -49,7 +49,7 @@ def _routed_map(stage: Stage, blocks: BlockMatrix, channels: Share, terms: int) 
     """Sorts the outputs so that those which read the same input blocks are adjacent, and share a row of the route."""
     linear = stage.linear
     # The source is masked if it computed most of a full product, and some of its weights are zero.
-    masked = linear.span > max(terms, EXACT_TERMS, stage.reads.shape[1] // 2, channels.whole // 2)
+    masked = linear.span > max(terms, EXACT_TERMS, len(stage.columns) // 2, channels.whole // 2)
 
     blocks_read = padded_rows(blocks.columns, blocks.starts)
     _, group = group_equal_rows(blocks_read)

@@ -30,6 +30,11 @@ def _mask_candidates(node: Node) -> list[tuple[Node, Node]]:
     return []
 
 
+def may_be_masked(node: Node) -> bool:
+    """Whether `node` is a product or a select with something that a top-k has just gone into."""
+    return any(nearest_top_k(mask, _MASK_OPS) for mask, _ in _mask_candidates(node))
+
+
 def _top_k_behind(mask: Node, shape: Shape, positions: Array) -> Node | None:
     """The top-k whose blocks `mask` keeps, found by running the mask on random scores, however it was built.
 
