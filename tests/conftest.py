@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 
@@ -16,6 +17,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in item.fixturenames:
             item.add_marker("device")
+
+
+def pytest_collection_finish():
+    """Compiling makes many small objects. By default, searching them for cycles takes a tenth of the run."""
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

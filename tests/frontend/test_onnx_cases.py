@@ -1,64 +1,102 @@
-"""ONNX's own node tests: every one lints, and those that import are computed as ONNX says."""
+"""ONNX's own node tests: every one lints, and those that import or compile are computed as ONNX says."""
 
 import re
-import warnings
+from collections import Counter
 
 import numpy as np
-import pytest
-from onnx.backend.test.loader import load_model_tests
+from op_cases import node_cases
 
-from icosa.frontend.source import Source
+import icosa
+from icosa.backends.targets import host_targets, planned
+from icosa.frontend.converters import CONVERTERS
 from icosa.ir.graph import evaluate
-from icosa.pipeline import Pipeline
-from icosa.rules.policy_file import load_policy
 
 NORMALISES = re.compile(r"softmax|_sce_|(?<!linear_)attention|log_sum_exp|logcumsumexp")
+# Served integers have 31 bits with their sign, and an input that indexes a table starts at 0. These say so.
+CLEAR_REFUSALS = re.compile("may overflow 32 bits|takes whole numbers from")
+IMPORTED_TYPES = (np.float32, np.int64, np.int32, np.int8, np.uint8, bool)
 
 
-@pytest.fixture(scope="module")
-def cases():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return [(case, Pipeline(Source("m.onnx", case.model))) for case in load_model_tests(kind="node")]
+def _distinct_cases():
+    """Leaves out the expanded twin of a case whose op has no converter, since icosa expands that op in the same way."""
+    expanded_here = set()
+    for case in node_cases():
+        if case.model.graph.node[0].op_type not in CONVERTERS:
+            expanded_here.add(case.name)
+        if "_expanded" not in case.name or case.name.partition("_expanded")[0] not in expanded_here:
+            yield case
 
 
-def test_every_case_lints_with_nothing_unverified_and_softmax_exactly_where_it_is(cases):
-    policy, wrong = load_policy(), []
-    for case, pipeline in cases:
-        rules = {finding.rule for finding in pipeline.findings(policy)}
-        if "unverified" in rules or ("softmax" in rules) != bool(NORMALISES.search(case.name)):
-            wrong.append(case.name)
-    assert len(cases) > 2000
-    assert not wrong, " ".join(wrong)
+def _view_kind(view):
+    if view.only_place is not None:
+        return "one element"
+    if view.start is not None:
+        return "in order"
+    return "listed" if isinstance(view.places, np.ndarray) else "strided"
 
 
-def test_imported_cases_give_the_expected_outputs(cases):
-    wrong, checked = [], 0
-    for case, pipeline in cases:
-        program, (inputs, outputs) = pipeline.imported, case.data_sets[0]
-        ordinary = all(
-            isinstance(x, np.ndarray | np.generic)
-            and x.dtype in (np.float32, np.int64, np.int32, np.int8, np.uint8, bool)
-            for x in (*inputs, *outputs)
-        )
-        if (
-            not ordinary
-            or any(node.op == "opaque" or not node.size for node in program.nodes)
-            or not all(np.isfinite(x).all() for x in (*inputs, *outputs))
-        ):
-            continue
-        if any(np.shape(x) != node.shape for node, x in zip(program.inputs, inputs, strict=True)):
-            continue
-        checked += 1
-        given = {
-            node: np.asarray(x, np.float32 if x.dtype == np.float32 else np.int64)[None]
-            for node, x in zip(program.inputs, inputs, strict=True)
-        }
-        for stage in (program, pipeline.recognised):
+def _kinds_of_code(program, target):
+    """What the emitter branches on: each vector's class and op, and how it reads each operand."""
+    vectors = (x for step in planned(program, target).schedule.steps for x in (step.vector, *step.fused))
+    return {(type(x), getattr(x, "op", ""), *map(_view_kind, x.operands)) for x in vectors}
+
+
+class Checker:
+    """Checks each stage of a case, and keeps what was `wrong` and how many cases each stage `checked`."""
+
+    def __init__(self):
+        self.wrong, self.checked = [], Counter()
+        self.emitted = {target.name: set() for target in (host_targets()[0], host_targets()[-1])}
+
+    def note(self, case, stage, is_right):
+        self.checked[stage] += 1
+        if not is_right:
+            self.wrong.append(f"{case.name} ({stage})")
+
+    def lint(self, case):
+        rules = {finding.rule for finding in case.findings}
+        has_softmax = bool(NORMALISES.search(case.name))
+        self.note(case, "lint", "unverified" not in rules and ("softmax" in rules) == has_softmax)
+
+    def float_program(self, case):
+        program, arrays = case.pipeline.imported, [*case.inputs.values(), *case.outputs]
+        if not case.is_servable or not all(x.dtype in IMPORTED_TYPES and np.isfinite(x).all() for x in arrays):
+            return
+        if any(node.op == "opaque" or not node.size for node in program.nodes):
+            return
+        given = {x: case.inputs[x.name].astype("f" if x.dtype == "f32" else "q")[None] for x in program.inputs}
+        for stage in (program, case.pipeline.recognised):
             values = evaluate(stage.nodes, given)
-            for node, expected in zip(stage.outputs.values(), outputs, strict=True):
-                found = values[node][0]
-                if found.shape != np.shape(expected) or not np.allclose(found, expected, rtol=2e-3, atol=1e-4):
-                    wrong.append(f"{case.name} after {stage.stage}")
-    assert checked > 700
-    assert not wrong, ", ".join(wrong)
+            pairs = zip((values[x][0] for x in stage.outputs.values()), case.outputs, strict=True)
+            self.note(case, stage.stage, all(a.shape == b.shape and np.allclose(a, b, 2e-3, 1e-4) for a, b in pairs))
+
+    def served_program(self, case):
+        try:
+            outputs = case.served()
+        except icosa.IcosaError as error:
+            self.note(case, "refusal", CLEAR_REFUSALS.search(str(error)))
+            return
+        self.note(case, "reference", case.is_matched_by(outputs))
+        self.machine_code(case, outputs)
+
+    def machine_code(self, case, outputs):
+        """Building takes most of the time, so it is done for each case that has a kind of code that none before had."""
+        kinds = _kinds_of_code(case.program, host_targets()[0])
+        for target, seen in self.emitted.items():
+            if not kinds <= seen:
+                seen |= kinds
+                self.note(case, "machine code", all(map(np.array_equal, case.served("cpu", target), outputs)))
+
+
+def test_every_case_is_judged_and_computed_as_onnx_says():
+    """It is one test, since each stage starts from what the last one made."""
+    checker = Checker()
+    for case in _distinct_cases():
+        checker.lint(case)
+        checker.float_program(case)
+        if case.is_servable and not (compilable := case.compilable()).refusals:
+            checker.served_program(compilable)
+    assert not checker.wrong, ", ".join(checker.wrong)
+    least = {"lint": 1800, "import": 700, "reference": 1100, "machine code": 50}
+    assert checker.checked >= Counter(least)
+    assert checker.checked["refusal"] < 60
