@@ -85,7 +85,9 @@ class Checker:
         for target, seen in self.emitted.items():
             if not kinds <= seen:
                 seen |= kinds
-                self.note(case, "machine code", all(map(np.array_equal, case.served("cpu", target), outputs)))
+                self.note(
+                    case, "machine code", all(map(np.array_equal, case.served("cpu", target), outputs, strict=True))
+                )
 
 
 def test_every_case_is_judged_and_computed_as_onnx_says():
