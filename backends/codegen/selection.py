@@ -10,7 +10,7 @@ from icosa.ir.types import Bounds
 _LARGEST = (1 << 31) - 1
 
 
-def _indices(position: Value, lanes: int) -> Value:
+def indices(position: Value, lanes: int) -> Value:
     return position.code.vector(range(lanes)) + position.resized(32)
 
 
@@ -18,7 +18,7 @@ def first_largest(machine: Machine, values: Term, size: int) -> Value:
     largest = machine.fold(size, values, Value.maximum, machine.code.constant(-_LARGEST))
 
     def index(position: Value, lanes: int) -> Value:
-        return values(position, lanes).equals(largest).choose(_indices(position, lanes), size)
+        return values(position, lanes).equals(largest).choose(indices(position, lanes), size)
 
     return machine.fold(size, index, Value.minimum, machine.code.constant(size))
 
@@ -30,7 +30,7 @@ def top_k(machine: Machine, row: Memory, size: int, k: int, result: Memory) -> N
     previous = Variable(code.constant((1 << 63) - 1, 64))
 
     def key(position: Value, lanes: int) -> Value:
-        value = (row.load(position, lanes).resized(64) << 32) | (_indices(position, lanes) ^ _LARGEST)
+        value = (row.load(position, lanes).resized(64) << 32) | (indices(position, lanes) ^ _LARGEST)
         return (value < previous.value).choose(value, smallest)
 
     with code.loop(k) as rank:
@@ -58,7 +58,7 @@ def top_set(machine: Machine, row: Memory, size: int, k: int, result: Memory, bo
     def taken(least: Value, skipped: Value | None, position: Value, lanes: int) -> Value:
         if skipped is None:
             return row.load(position, lanes) > least - 1
-        return row.load(position, lanes) > least - (_indices(position, lanes) + skipped < size)
+        return row.load(position, lanes) > least - (indices(position, lanes) + skipped < size)
 
     def count(least: Value, skipped: Value | None = None) -> Value:
         return machine.fold(size, lambda *at: taken(least, skipped, *at).resized(32), Value.__add__, code.constant(0))
@@ -70,16 +70,16 @@ def top_set(machine: Machine, row: Memory, size: int, k: int, result: Memory, bo
     machine.compact(size, lambda position: taken(least, skipped, position, 1), result)
 
 
+def total(machine: Machine, values: Memory, size: int) -> Value:
+    """The sum in 64 bits."""
+    return machine.fold(size, lambda *at: values.load(*at).resized(64), Value.__add__, machine.code.constant(0, 64))
+
+
 def weighted_draw(machine: Machine, weights: Memory, size: int, random: Value) -> Value:
     """The first index whose running sum exceeds `total * random / 2^32`, found by halving the window that holds it."""
-    code = machine.code
-
-    def total(first: Memory, count: int) -> Value:
-        return machine.fold(count, lambda *at: first.load(*at).resized(64), Value.__add__, code.constant(0, 64))
-
-    left, start = shift_and_add(total(weights, size), random, 32), code.constant(0)
+    left, start = shift_and_add(total(machine, weights, size), random, 32), machine.code.constant(0)
     while half := size // 2:
-        lower = total(weights + start, half)
+        lower = total(machine, weights + start, half)
         beyond = ((left - lower) >> 63) ^ -1  # all ones if the draw lies in the upper half
         left, start, size = left - (lower & beyond), start + (beyond.resized(32) & half), size - half
     return start

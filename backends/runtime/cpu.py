@@ -26,7 +26,7 @@ def usable_threads(wanted: int) -> int:
     return min(wanted, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 
 
-def _loaded(code: bytes, target: Target) -> binding.ExecutionEngine:
+def loaded(code: bytes, target: Target) -> binding.ExecutionEngine:
     """Links an object file into this process, for as long as the result lives.
 
     JITLink is missing on Windows. llvmlite's memory manager keeps code and constants within a 32-bit offset.
@@ -40,7 +40,7 @@ def _loaded(code: bytes, target: Target) -> binding.ExecutionEngine:
 class Cpu(Engine):
     def __init__(self, program: Program, target: Target, binary: Binary, threads: int = 1) -> None:
         super().__init__(program)
-        self._jit = _loaded(binary.code, target)
+        self._jit = loaded(binary.code, target)
         address = self._jit.get_function_address
         self._call = ctypes.CFUNCTYPE(None)(address(CALL))
         self._help = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3)(address(HELP)) if binary.helped else None

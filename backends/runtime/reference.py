@@ -5,7 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from icosa.backends.runtime.engine import INVALID, RANDOM, UNDECIDED, Engine, Mode, Workload, next_random
+from icosa.backends.runtime.engine import INVALID, RANDOM, UNDECIDED, Engine, Mode, Workload
+from icosa.backends.runtime.sampling import draw
 from icosa.ir.graph import Program, evaluate
 from icosa.ir.types import Array
 
@@ -60,9 +61,4 @@ class Reference(Engine):
         if mode & Mode.GREEDY:
             scores = weights if port.shares_exponents else port.decode(records.outputs.unpack(outputs))
             return np.asarray(scores.reshape(weights.shape).argmax(1))
-        words = states[:, records.states.fields[RANDOM]]
-        draws, following = next_random(list(words.astype(np.uint32).T))
-        words[:] = np.array(following).T.astype(np.int32)
-        sums = weights.cumsum(1, dtype=np.int64)
-        thresholds = np.array([(int(total) * int(draw)) >> 32 for total, draw in zip(sums[:, -1], draws, strict=True)])
-        return np.asarray((sums[:, :-1] <= thresholds[:, None]).sum(1))
+        return draw(weights, states[:, records.states.fields[RANDOM]])

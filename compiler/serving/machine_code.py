@@ -1,5 +1,6 @@
 """Builds an artifact's machine code, audits it, and starts an engine on it. No code runs before it passes."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -31,18 +32,24 @@ def audit_code(code: bytes, target: Target) -> tuple[bytes, AuditReport]:
     return code, AuditReport(target.name, [x.with_multiplier() if target.isa.multiplies else x for x in audits])
 
 
-def audited_binary(artifact: Artifact, target: Target, threads: int = 1) -> Binary:
-    target = allowed_target(artifact, target)
+def audited(key: str, target: Target, build: Callable[[], Binary]) -> Binary:
+    """The code that `build` gives, once it has passed the audit. It is cached under `key` and the target."""
 
     def make() -> Binary:
-        binary = targets.build(artifact.program, target, threads)
+        binary = build()
         code, report = audit_code(binary.code, target)
         if not report.ok:
             raise RuleError(report)
         return replace(binary, code=code)
 
     system = target.triple()  # one cache folder may be shared between systems, as with WSL or a container
-    return cache.cached(f"{artifact.program_hash} {target.name} {system} {target.isa} {threads}", make)
+    return cache.cached(f"{key} {target.name} {system} {target.isa}", make)
+
+
+def audited_binary(artifact: Artifact, target: Target, threads: int = 1) -> Binary:
+    target = allowed_target(artifact, target)
+    key = f"{artifact.program_hash} {threads}"
+    return audited(key, target, lambda: targets.build(artifact.program, target, threads))
 
 
 def _device() -> Device:

@@ -89,7 +89,7 @@ def test_mach_o_code_is_loaded_and_gives_the_references_text(artifact, become):
 def test_the_loader_finds_the_entry_point(artifact, become, triple, target):
     become(triple)
     target = targets.TARGETS[target]
-    loaded = cpu._loaded(targets.build(Artifact.load(artifact).program, target).code, target)
+    loaded = cpu.loaded(targets.build(Artifact.load(artifact).program, target).code, target)
     assert loaded.get_function_address(host.CALL) != 0
 
 
