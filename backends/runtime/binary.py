@@ -22,3 +22,4 @@ class Binary:
     arena_size: int  # words of working memory
     launches: Sequence[Launch] = ()
     helped: bool = False  # whether other threads can help with one stream
+    work: int = 0  # the blocks and elements that one step reads

@@ -20,6 +20,7 @@ from icosa.ir.errors import IcosaError
 MAX_BYTES = 1 << 30
 _HEADER = struct.Struct("<QQ")
 _DIGEST = 32
+_UNUSABLE = (OSError, IcosaError, RuntimeError)  # the last means that there is no home folder
 
 
 def folder() -> Path:
@@ -38,45 +39,60 @@ def _compiler_hash() -> str:
 
 
 def _trim(root: Path) -> None:
-    total = 0
+    """Deletes each entry that has `MAX_BYTES` of newer ones, so that a program larger than that is still kept."""
+    newer = 0
     for entry in sorted(root.glob("*.icosa-code"), key=lambda entry: -entry.stat().st_mtime):
-        total += entry.stat().st_size
-        if total > MAX_BYTES:
+        size = entry.stat().st_size
+        if newer >= MAX_BYTES:
             with suppress(PermissionError):  # Windows keeps an entry that a session has mapped
                 entry.unlink(missing_ok=True)
+        newer += size
 
 
-def _read(path: Path) -> Binary | None:
-    """The constants are mapped, so every process that serves the program shares one copy."""
-    with suppress(OSError, IcosaError):
-        content = files.mapped(path)
+def _path(key: str) -> Path:
+    return folder() / f"{hashlib.sha256(f'{_compiler_hash()} {key}'.encode()).hexdigest()}.icosa-code"
+
+
+def read(key: str) -> memoryview | None:
+    """What was written under `key`, unless it is damaged. It is mapped, so processes share one copy."""
+    with suppress(*_UNUSABLE):
+        content = files.mapped(_path(key))
         if len(content) > _DIGEST and hashlib.sha256(content[_DIGEST:]).digest() == content[:_DIGEST]:
-            constants_at, code_at = _HEADER.unpack_from(content, _DIGEST)
-            facts = json.loads(bytes(content[_DIGEST + _HEADER.size : constants_at]))
-            facts["launches"] = [Launch(*launch) for launch in facts["launches"]]
-            return Binary(bytes(content[code_at:]), content[constants_at:code_at], **facts)
+            return content[_DIGEST:]
     return None
 
 
-def _write(path: Path, binary: Binary) -> None:
-    facts = json.dumps({name: getattr(binary, name) for name in ("arena_size", "launches", "helped")}).encode()
+def write(key: str, *pieces: bytes | memoryview) -> None:
+    """A cache that cannot be written only costs time and memory."""
+    digest = hashlib.sha256()
+    for piece in pieces:
+        digest.update(piece)
+    with suppress(*_UNUSABLE):
+        folder().mkdir(0o700, parents=True, exist_ok=True)
+        files.write_atomically(_path(key), [digest.digest(), *pieces])
+        _trim(folder())
+
+
+def _read_binary(key: str) -> Binary | None:
+    if not (content := read(key)):
+        return None
+    constants_at, code_at = _HEADER.unpack_from(content)
+    facts = json.loads(bytes(content[_HEADER.size : constants_at]))
+    facts["launches"] = [Launch(*launch) for launch in facts["launches"]]
+    return Binary(bytes(content[code_at:]), content[constants_at:code_at], **facts)
+
+
+def _write_binary(key: str, binary: Binary) -> None:
+    facts = json.dumps({name: x for name, x in vars(binary).items() if name not in ("code", "constants")}).encode()
     facts += b" " * (-(_DIGEST + _HEADER.size + len(facts)) % ALIGNMENT)
-    start = _DIGEST + _HEADER.size + len(facts)
-    body = b"".join([_HEADER.pack(start, start + len(binary.constants)), facts, binary.constants, binary.code])
-    path.parent.mkdir(0o700, parents=True, exist_ok=True)
-    files.write_atomically(path, hashlib.sha256(body).digest() + body)
-    _trim(path.parent)
+    start = _HEADER.size + len(facts)
+    write(key, _HEADER.pack(start, start + len(binary.constants)), facts, binary.constants, binary.code)
 
 
 def cached(key: str, make: Callable[[], Binary]) -> Binary:
-    """A damaged entry is rebuilt. A cache that cannot be written only costs time and memory."""
-    try:
-        path = folder() / f"{hashlib.sha256(f'{_compiler_hash()} {key}'.encode()).hexdigest()}.icosa-code"
-    except RuntimeError:  # there is no home folder
-        return make()
-    if found := _read(path):
+    """The code that is kept under `key`. A missing or damaged entry is built again."""
+    if found := _read_binary(key):
         return found
     binary = make()
-    with suppress(OSError, IcosaError):
-        _write(path, binary)
-    return _read(path) or binary
+    _write_binary(key, binary)
+    return _read_binary(key) or binary

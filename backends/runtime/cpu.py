@@ -11,12 +11,10 @@ from llvmlite import binding
 
 from icosa.backends.codegen.code import ALIGNMENT
 from icosa.backends.codegen.host import CALL, HELP
-from icosa.backends.kernels.maps import blocks_read
 from icosa.backends.runtime.binary import Binary
 from icosa.backends.runtime.engine import Engine, Workload, aligned_zeros
 from icosa.backends.targets import Target
 from icosa.ir.graph import Program
-from icosa.ir.ops import MAPS
 
 _WORTH_A_THREAD = 1 << 21  # blocks and elements that take about 150 us, several times the cost of waking a thread
 
@@ -49,7 +47,7 @@ class Cpu(Engine):
             self._constants = aligned_zeros(len(self._constants))
             self._constants[:] = np.frombuffer(binary.constants, np.int32)
         self._arenas = [aligned_zeros(binary.arena_size) for _ in range(threads)]
-        self._work = sum(blocks_read(x) if x.op in MAPS else x.size // 4 for x in program.nodes if x.inputs)
+        self._work = binary.work
         self._process = 0
 
     def _threads(self) -> ThreadPoolExecutor:

@@ -1,5 +1,7 @@
 """The targets, and the way from a served program to machine code for each. Each architecture has a file here."""
 
+from dataclasses import replace
+
 from llvmlite import binding
 
 from icosa.backends.codegen.host import HELPED_BLOCKS, SHARED_BLOCKS
@@ -72,4 +74,5 @@ def build(program: Program, target: Target, threads: int = 1) -> Binary:
     """The code that this process runs. `threads` may share a stream's wide maps."""
     if sum(blocks_read(x) for x in program.nodes if x.op in MAPS) < HELPED_BLOCKS:
         threads = 1
-    return target.architecture.build(target, planned(program, target, threads), threads)
+    binary = target.architecture.build(target, planned(program, target, threads), threads)
+    return replace(binary, work=sum(blocks_read(x) if x.op in MAPS else x.size // 4 for x in program.nodes if x.inputs))

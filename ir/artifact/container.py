@@ -3,7 +3,8 @@
 import hashlib
 import json
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -39,15 +40,11 @@ def pack(node: Node) -> Array:
     return np.ascontiguousarray(node.array, narrowest(node.bounds))
 
 
-def _unpack(stored: Array, type_: Type) -> Array:
-    return ENCODINGS[type_.dtype].unpack(stored, type_.size) if type_.dtype in ENCODINGS else stored
-
-
 def is_artifact(path: files.PathLike) -> bool:
     """Whether a file starts as an artifact does."""
     try:
         with Path(path).open("rb") as file:
-            return bool(_CHECKSUM.search(file.read(STAMP_BYTES)))
+            return bool(stated_checksum(file.read(STAMP_BYTES)))
     except OSError:
         return False
 
@@ -58,13 +55,24 @@ def _checksum(content: bytes | memoryview, span: tuple[int, int]) -> bytes:
     return digest.hexdigest().encode()
 
 
-@dataclass(frozen=True)
+def stated_checksum(content: bytes | memoryview) -> str | None:
+    """The checksum that a file's first bytes hold, if they are an artifact's."""
+    stamp = _CHECKSUM.search(bytes(content[:STAMP_BYTES]))
+    return stamp[1].decode() if stamp else None
+
+
 class Artifact:
-    program: Program
-    manifest: dict[str, Any]
-    extras: dict[str, Array] = field(default_factory=dict)  # tensors that the manifest names, and serving does not need
+    """A served program with its manifest. `extras` are tensors that the manifest names, and the program does not."""
+
     content: bytes | memoryview | None = None  # the bytes that it was read from
-    stored_format: int = FORMAT  # the format of those bytes
+    stored_format = FORMAT  # the format of those bytes
+
+    def __init__(self, program: Program, manifest: dict[str, Any], extras: dict[str, Array] | None = None) -> None:
+        self._program, self.manifest, self.extras = program, manifest, extras or {}
+
+    @property
+    def program(self) -> Program:
+        return self._program
 
     @cached_property
     def text(self) -> str:
@@ -86,37 +94,78 @@ class Artifact:
         header = {"checksum": _UNSIGNED, "format": FORMAT, "manifest": self.manifest, "ir": self.text}
         content = safetensors.numpy.save(self.tensors | self.extras, {"icosa": json.dumps(header, allow_nan=False)})
         start = content.index(_UNSIGNED.encode())
-        return content[:start] + _checksum(content, (start, start + 64)) + content[start + 64 :]
+        view = memoryview(content)
+        return b"".join([view[:start], _checksum(content, (start, start + 64)), view[start + 64 :]])
 
     def save(self, path: files.PathLike) -> None:
         files.write_atomically(path, self.to_bytes())
 
     @staticmethod
+    def open(path: files.PathLike) -> Artifact:
+        """Checks the file's checksum. Its program is parsed and verified when it is first used.
+
+        The file stays free to be replaced while the artifact is in use.
+        """
+        return _Stored(files.read_bytes(path) if files.MAPPING_LOCKS else files.mapped(path), str(path))
+
+    @staticmethod
     def load(path: files.PathLike) -> Artifact:
-        """The file stays free to be replaced while the artifact is in use."""
-        return Artifact.from_bytes(files.read_bytes(path) if files.MAPPING_LOCKS else files.mapped(path), str(path))
+        """Opens the file, and verifies its program at once."""
+        artifact = Artifact.open(path)
+        _ = artifact.program
+        return artifact
 
     @staticmethod
     def from_bytes(content: bytes | memoryview, name: str) -> Artifact:
+        """As `open`, for a file's bytes."""
+        return _Stored(content, name)
+
+
+def _tensor_view(data: memoryview, entry: dict[str, Any]) -> Array:
+    """A tensor as the file's header lists it. The safetensors library would copy it."""
+    kind, bits = entry["dtype"][0].lower(), int(entry["dtype"][1:])
+    return np.frombuffer(data[slice(*entry["data_offsets"])], f"<{kind}{bits // 8}").reshape(entry["shape"])
+
+
+class _Stored(Artifact):
+    """An artifact in a file whose checksum matches."""
+
+    def __init__(self, content: bytes | memoryview, name: str) -> None:
         stamp = _CHECKSUM.search(bytes(content[:STAMP_BYTES]))
         if not stamp:
             raise IcosaError(f"{name} is not an icosa artifact, or its header is damaged")
         if _checksum(content, stamp.span(1)) != stamp[1]:
             raise IcosaError(f"{name} is truncated or altered: its checksum does not match")
-        try:
-            length = int.from_bytes(content[:8], "little")
-            header = json.loads(json.loads(bytes(content[8 : 8 + length]))["__metadata__"]["icosa"])
+        self.content, self._name = content, name
+        with self._explained():
+            data_start = 8 + int.from_bytes(content[:8], "little")
+            entries = json.loads(bytes(content[8:data_start]))
+            header = json.loads(entries.pop("__metadata__")["icosa"])
             if (stored := header["format"]) not in (1, FORMAT):
                 raise IcosaError(f"it has format {stored}, and this version reads up to {FORMAT}: upgrade icosa")
-            tensors = safetensors.numpy.load(bytes(content))
-            program = parse_program(header["ir"], lambda key, type_: _unpack(tensors[f"@{key}"], type_))
-            if stored == 1:  # it had no declarations of state, and is otherwise a subset of format 2
+            self.stored_format, self.manifest, self._stored_text = stored, header["manifest"], header["ir"]
+            views = {key: _tensor_view(memoryview(content)[data_start:], entry) for key, entry in entries.items()}
+        self.extras = {key: x.copy() for key, x in views.items() if not key.startswith("@")}
+        self._stored_tensors = {key: x for key, x in views.items() if key.startswith("@")}
+        if stored == FORMAT:  # the file already holds the text and the packed tensors
+            self.text, self.tensors = self._stored_text, self._stored_tensors
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (IcosaError, LookupError, TypeError, ValueError) as error:
+            raise IcosaError(f"cannot load {self._name}: {first_line(error)}") from None
+
+    def _constant(self, name: str, type_: Type) -> Array:
+        stored = self._stored_tensors[f"@{name}"]
+        return ENCODINGS[type_.dtype].unpack(stored, type_.size) if type_.dtype in ENCODINGS else stored
+
+    @cached_property
+    def program(self) -> Program:
+        with self._explained():
+            program = parse_program(self._stored_text, self._constant)
+            if self.stored_format == 1:  # it had no declarations of state, and is otherwise a subset of format 2
                 program = with_states_by_name(program)
             verify_served(program)
-        except (IcosaError, KeyError, ValueError, safetensors.SafetensorError) as error:
-            raise IcosaError(f"cannot load {name}: {first_line(error)}") from None
-        extras = {key: x for key, x in tensors.items() if key[0] != "@"}
-        artifact = Artifact(program, header["manifest"], extras, content, stored)
-        if stored == FORMAT:  # the file already holds the text and the packed tensors
-            vars(artifact).update(text=header["ir"], tensors={key: x for key, x in tensors.items() if key[0] == "@"})
-        return artifact
+        return program

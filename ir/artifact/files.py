@@ -11,6 +11,7 @@ from icosa.ir.artifact.temporaries import Temporary, clear_abandoned
 from icosa.ir.errors import IcosaError
 
 type PathLike = str | os.PathLike[str]
+type Content = bytes | list[bytes | memoryview]  # a large file may come in pieces, which saves joining them
 MAPPING_LOCKS = os.name == "nt"  # whether a mapped file can be neither replaced nor deleted
 _POINTER = b"version https://git-lfs"
 
@@ -56,7 +57,7 @@ def read_text(path: PathLike) -> str:
         raise IcosaError(f"{path} is not UTF-8 text (byte {error.start})") from None
 
 
-def write_together(contents: Mapping[Any, bytes]) -> None:
+def write_together(contents: Mapping[Any, Content]) -> None:
     """No file is replaced until all have been written in full. A replaced file keeps its mode."""
     written: dict[PathLike, Temporary] = {}
     try:
@@ -67,13 +68,13 @@ def write_together(contents: Mapping[Any, bytes]) -> None:
                     raise IcosaError(f"cannot write {path}: it is not a regular file")
                 clear_abandoned(target.parent)
                 written[path] = stack.enter_context(Temporary(target))
-                written[path].write(content)
+                written[path].write(content if isinstance(content, list) else [content])
             for path in written:
                 written[path].commit()
     except OSError as error:
         raise IcosaError(f"cannot write {path}: {error.strerror}") from None
 
 
-def write_atomically(path: PathLike, content: bytes) -> None:
+def write_atomically(path: PathLike, content: Content) -> None:
     """The file holds all of `content` afterwards, or is as it was."""
     write_together({path: content})

@@ -10,6 +10,7 @@ import secrets
 import stat
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -94,9 +95,9 @@ class Temporary:
                     os.chown(self._path, status.st_uid, -1)
             self._path.chmod(stat.S_IMODE(status.st_mode))
 
-    def write(self, content: bytes) -> None:
+    def write(self, pieces: Iterable[bytes | memoryview]) -> None:
         self._inherit_permissions()  # first, so that a private file's content is never open to others
-        self._file.write(content)
+        self._file.writelines(pieces)
         self._file.flush()
         os.fsync(self._file.fileno())
 

@@ -139,7 +139,7 @@ def test_the_cache_is_trimmed_past_an_entry_that_is_in_use(tmp_path, monkeypatch
         unlink(path, **options)
 
     monkeypatch.setattr(Path, "unlink", unless_in_use)
-    monkeypatch.setattr(cache, "MAX_BYTES", 1500)
+    monkeypatch.setattr(cache, "MAX_BYTES", 1000)
     cache.cached("d", lambda: Binary(b"code", bytes(1000), 0))
     assert newest.exists()
     assert len(list(tmp_path.iterdir())) == 2
