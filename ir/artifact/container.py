@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -22,6 +23,8 @@ from icosa.ir.verify import verify_served
 
 FORMAT = 2
 TOKENIZER = "tokenizer.json"  # the extra tensor that holds that file
+_TEXT = "ir.zlib"  # the tensor that holds the program's text
+_MOST_TEXT_BYTES = 1 << 28
 STAMP_BYTES = 256  # the checksum lies within the first this many bytes
 _UNSIGNED = "0" * 64
 _CHECKSUM = re.compile(rb'"icosa":"\{\\"checksum\\": \\"([0-9a-f]{64})')
@@ -91,8 +94,9 @@ class Artifact:
         return digest.hexdigest()
 
     def to_bytes(self) -> bytes:
-        header = {"checksum": _UNSIGNED, "format": FORMAT, "manifest": self.manifest, "ir": self.text}
-        content = safetensors.numpy.save(self.tensors | self.extras, {"icosa": json.dumps(header, allow_nan=False)})
+        header = {"checksum": _UNSIGNED, "format": FORMAT, "manifest": self.manifest}
+        tensors = self.tensors | self.extras | {_TEXT: np.frombuffer(zlib.compress(self.text.encode()), np.uint8)}
+        content = safetensors.numpy.save(tensors, {"icosa": json.dumps(header, allow_nan=False)})
         start = content.index(_UNSIGNED.encode())
         view = memoryview(content)
         return b"".join([view[:start], _checksum(content, (start, start + 64)), view[start + 64 :]])
@@ -127,6 +131,14 @@ def _tensor_view(data: memoryview, entry: dict[str, Any]) -> Array:
     return np.frombuffer(data[slice(*entry["data_offsets"])], f"<{kind}{bits // 8}").reshape(entry["shape"])
 
 
+def _inflated(stored: Array) -> str:
+    inflater = zlib.decompressobj()
+    text = inflater.decompress(stored.data, _MOST_TEXT_BYTES)
+    if not inflater.eof:
+        raise IcosaError(f"its program is cut short, or is over the limit of {_MOST_TEXT_BYTES:,} bytes of text")
+    return text.decode()
+
+
 class _Stored(Artifact):
     """An artifact in a file whose checksum matches."""
 
@@ -143,8 +155,9 @@ class _Stored(Artifact):
             header = json.loads(entries.pop("__metadata__")["icosa"])
             if (stored := header["format"]) not in (1, FORMAT):
                 raise IcosaError(f"it has format {stored}, and this version reads up to {FORMAT}: upgrade icosa")
-            self.stored_format, self.manifest, self._stored_text = stored, header["manifest"], header["ir"]
+            self.stored_format, self.manifest = stored, header["manifest"]
             views = {key: _tensor_view(memoryview(content)[data_start:], entry) for key, entry in entries.items()}
+            self._stored_text: str = header["ir"] if stored == 1 else _inflated(views.pop(_TEXT))
         self.extras = {key: x.copy() for key, x in views.items() if not key.startswith("@")}
         self._stored_tensors = {key: x for key, x in views.items() if key.startswith("@")}
         if stored == FORMAT:  # the file already holds the text and the packed tensors
@@ -154,7 +167,7 @@ class _Stored(Artifact):
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (IcosaError, LookupError, TypeError, ValueError) as error:
+        except (IcosaError, LookupError, TypeError, ValueError, zlib.error) as error:
             raise IcosaError(f"cannot load {self._name}: {first_line(error)}") from None
 
     def _constant(self, name: str, type_: Type) -> Array:
