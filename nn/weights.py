@@ -15,6 +15,16 @@ _WRAPPERS = ("module", "_orig_mod")  # prefixes that DataParallel and torch.comp
 _NESTS = ("state_dict", "model_state_dict", "model")  # keys under which trainers keep the weights
 
 
+def _unloadable(path: Path) -> str:
+    """Says why PyTorch's safe loader refuses a file. Its list of classes is read without running anything."""
+    try:
+        classes = ", ".join(sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path)))
+    except Exception:  # it is no zip archive of a pickle
+        classes = ""
+    fault = f"holds {classes}, which" if classes else "is damaged, or holds objects that"
+    return f"{path.name} {fault} could run code: save only its state_dict, with torch.save(model.state_dict(), path)"
+
+
 def _read_file(path: Path) -> dict[str, Tensor]:
     with path.open("rb") as file:
         if file.read(23) == b"version https://git-lfs":
@@ -24,9 +34,7 @@ def _read_file(path: Path) -> dict[str, Tensor]:
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
-        raise ValueError(
-            f"{path.name} is damaged, or holds objects that could run code: save only its state_dict"
-        ) from None
+        raise ValueError(_unloadable(path)) from None
     while isinstance(saved, Mapping) and (nest := next((x for x in _NESTS if isinstance(saved.get(x), Mapping)), None)):
         saved = saved[nest]
     if not isinstance(saved, Mapping) or not all(isinstance(x, Tensor) for x in saved.values()):

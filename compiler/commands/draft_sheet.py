@@ -30,9 +30,9 @@ def draft_sheet(
     """Writes a sheet that `compile` accepts unedited, with the status `candidate`. Only `force` replaces a file."""
     outputs.check_place(output, [model, data])
     outputs.check_kind(output, outputs.DRAFT, force)
-    held_out = Data.load(data, Text()) if data is not None else None
-    shapes = held_out.shapes if held_out else None
     source = open_source(model, example_inputs, factory, trust, Hints(shape, state, max_length))
+    held_out = Data.load(data, Text(), source) if data is not None else None
+    shapes = held_out.shapes if held_out else None
     pipeline = Pipeline(source, shapes or None)
     fields = {"model.sha256": sheets.weights_hash(pipeline.recognised)}
     if held_out:

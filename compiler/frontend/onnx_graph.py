@@ -4,10 +4,9 @@ An op with no form in the IR becomes an `opaque` node, and the walk goes on, so 
 """
 
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import onnx
@@ -31,8 +30,9 @@ from icosa.frontend import (  # noqa: F401 (they fill CONVERTERS)
 from icosa.frontend.converters import CONVERTERS, Call, UnsupportedError, stand_in, tensors_in, unread_attributes
 from icosa.frontend.locations import locate
 from icosa.frontend.onnx_types import ElementTypes
+from icosa.frontend.tensors import WeightStore
 from icosa.ir.errors import IcosaError, IRError, first_line
-from icosa.ir.graph import Node, Program, at, constant, current_location, next_name
+from icosa.ir.graph import Node, Program, at, constant, current_location
 from icosa.ir.types import F32, Location, Shape, Type
 
 MAX_NESTING = 32
@@ -47,6 +47,15 @@ class Imported:
     program: Program
     uses: list[tuple[str, str, Location]]  # each ("op", name) and ("dtype", name) in the source
     names: dict[str, Node]  # the values of the main graph
+    batch_axes: Mapping[str, int] = field(default_factory=dict)  # of the inputs that were read for some rows of a batch
+
+
+class NodeError(IcosaError):
+    """A node whose operands or attributes do not fit. `nodes` counts those that were reached."""
+
+    def __init__(self, message: str, nodes: int = 0) -> None:
+        super().__init__(message)
+        self.nodes = nodes
 
 
 def _opsets(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
@@ -83,8 +92,8 @@ def _guesses(certain: Sequence[Node], group: int) -> Iterator[Shape]:
 
 
 class _Importer:
-    def __init__(self, model: onnx.ModelProto, file: str, folder: Path) -> None:
-        self.file, self.folder, self.depth, self.count = file, folder, 0, 0
+    def __init__(self, model: onnx.ModelProto, file: str, store: WeightStore) -> None:
+        self.file, self.store, self.depth, self.count = file, store, 0, 0
         self.declared = {value.name: value for value in (*model.graph.value_info, *model.graph.output)}
         self.batch_axes = [value.type.tensor_type.shape.dim[:1] for value in model.graph.input]
         self.functions = {(f.domain, f.name, f.overload): f for f in model.functions}
@@ -103,7 +112,7 @@ class _Importer:
         if tensor.data_type in tensors.NOT_REAL:
             with at(place):
                 return self.typed(_not_real(tensor), tensor.data_type, place)
-        return self.typed(tensors.weights_node(tensor, self.folder), tensor.data_type, place)
+        return self.typed(tensors.weights_node(tensor, self.store), tensor.data_type, place)
 
     def graph(self, outer: Scope, opsets: Opsets, graph: onnx.GraphProto, operands: Sequence[Any]) -> list[Any]:
         scope = {value.name: x for value, x in zip(tensors.graph_inputs(graph), operands, strict=True)}
@@ -145,7 +154,7 @@ class _Importer:
             except _MALFORMED as error:
                 if not self.uncertain:
                     name = node.name or next(iter(node.output), "")
-                    raise IcosaError(f"{node.op_type} node {name}: {first_line(error)}") from None
+                    raise NodeError(f"{node.op_type} node {name}: {first_line(error)}", self.count) from None
         else:
             results = self.opaque(node, operands, node.op_type, "inherited")
         if any(node.output[len(results) :]):
@@ -176,7 +185,7 @@ class _Importer:
         if isinstance(value, TensorProto):
             if value.data_type in tensors.NOT_REAL:
                 return _not_real(value)
-            return self.types.assign(constant(tensors.read_array(value, self.folder)), value.data_type)
+            return self.types.assign(constant(tensors.read_array(value, self.store)), value.data_type)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
     def convert(self, node: onnx.NodeProto, operands: list[Any], scope: Scope, opsets: Opsets) -> Sequence[Any]:
@@ -234,14 +243,15 @@ class _Importer:
             return stand_in([x], x.type, str(error), error.reason)
 
 
-def import_model(model: onnx.ModelProto, shapes: Mapping[str, Shape], file: str, folder: Path) -> Imported:
-    """`shapes` gives each input's static shape. `file` names the model, and `folder` holds any external weights."""
-    importer, inputs, operands = _Importer(model, file, folder), [], []
+def import_model(
+    model: onnx.ModelProto, shapes: Mapping[str, Shape], states: Container[str], file: str, store: WeightStore
+) -> Imported:
+    """`shapes` gives each input's static shape, and `states` names those that are state. `file` names the model."""
+    importer, inputs, operands = _Importer(model, file, store), [], []
     for value in tensors.graph_inputs(model.graph):
         place = Location(file, 0, value.name)
-        is_state = any(output.name == next_name(value.name) for output in model.graph.output)
         x = importer.typed(
-            tensors.input_node(value, shapes[value.name], is_state), value.type.tensor_type.elem_type, place
+            tensors.input_node(value, shapes[value.name], value.name in states), value.type.tensor_type.elem_type, place
         )
         inputs.append(x)
         if not tensors.is_plain(value):

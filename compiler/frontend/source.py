@@ -8,21 +8,28 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from icosa.frontend.onnx_graph import Imported, import_model
-from icosa.frontend.tensors import declared_shape, graph_inputs
+from icosa.frontend import batch_axis, other_formats, stand_ins
+from icosa.frontend.batch_axis import Batch
+from icosa.frontend.input_axes import InputAxes, check_shapes, declared_shapes
+from icosa.frontend.onnx_graph import Imported, NodeError, import_model
+from icosa.frontend.onnx_order import sort_nodes
+from icosa.frontend.onnx_state import declare_states, state_inputs
+from icosa.frontend.tensors import WeightStore, graph_inputs, ir_dtype
 from icosa.ir.artifact import files
 from icosa.ir.errors import IcosaError, first_line
-from icosa.ir.graph import Program, with_states_by_name
+from icosa.ir.graph import Program, next_name, with_states_by_name
 from icosa.ir.text import parse_program
-from icosa.ir.types import Array, Shape
+from icosa.ir.types import I32, Array, Shape
+from icosa.serving.arrays import Declared
 
 IR_SUFFIXES = (".ir", ".txt")
 HUB = "hf:"
 type Trial = tuple[dict[str, Array], list[Array]]  # inputs, and what the module gave for them
-_STAND_IN_SIZE = 16  # the size given to a dynamic axis other than the batch, when no data fixes it
+_ROWS = ""  # the key under which the size of the batch is guessed
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,30 @@ class Hints:
     state: Mapping[str, str] | None = None  # for each input that is state, the output that holds its next value
     max_length: int | None = None  # the longest sequence or cache
 
+    def __post_init__(self) -> None:
+        for option, pairs in (("shape", self.shape), ("state", self.state)):
+            if pairs is not None and not isinstance(pairs, Mapping):
+                raise IcosaError(f"{option} is a dict by input name, not {type(pairs).__name__}")
+
+    def to_json(self) -> dict[str, Any]:
+        shapes = {name: list(map(int, sizes)) for name, sizes in (self.shape or {}).items()}
+        return {"shape": shapes, "state": dict(self.state or {}), "max_length": self.max_length}
+
+    def or_recorded(self, manifest: Mapping[str, Any]) -> Hints:
+        """Adds the hints that an artifact was compiled with. Any that are given again must agree with them."""
+        if "hints" not in manifest:
+            return self
+        recorded = Hints(**manifest["hints"])
+        for name, following in (self.state or {}).items():
+            if (recorded.state or {}).get(name, next_name(name)) != following or name not in manifest["states"]:
+                raise IcosaError(f"the artifact was not compiled with --state {name}={following}: leave that out")
+        for name, sizes in (self.shape or {}).items():
+            port = (manifest["inputs"] | manifest["states"]).get(name)
+            if port and not np.array_equal(sizes, port["shape"]):
+                raise IcosaError(f"the artifact takes {name} as {port['shape']}: leave out --shape")
+        shapes = {**(self.shape or {}), **(recorded.shape or {})}
+        return Hints(shapes, recorded.state, self.max_length or recorded.max_length)
+
 
 @dataclass(frozen=True)
 class Source:
@@ -40,34 +71,89 @@ class Source:
 
     name: str
     model: onnx.ModelProto | Program
-    folder: Path = Path()  # where any external weights lie
+    store: WeightStore = Path()  # where any external weights lie
     trial: Trial | None = None  # if it came from a module
     hints: Hints = Hints()
 
     @property
-    def batched(self) -> bool:
-        """Whether every input has a dynamic leading axis."""
-        inputs = [] if isinstance(self.model, Program) else graph_inputs(self.model.graph)
-        return bool(inputs) and all(declared_shape(value)[:1] == [None] for value in inputs)
+    def folder(self) -> WeightStore:
+        return self.store
 
-    def read(self, known: Mapping[str, Shape] | None = None, batch: int = 1) -> Imported:
-        """Imports float IR for `batch` samples.
+    @property
+    def input_shapes(self) -> dict[str, Declared]:
+        """The shape that the file declares for each input, or that `--shape` gives it."""
+        if isinstance(self.model, Program):
+            return {x.name: x.shape for x in self.model.inputs}
+        return declared_shapes(self.model.graph) | dict(self.hints.shape or {})
 
-        Other dynamic sizes come from `known`, or are defaults if it is None.
+    @property
+    def data_shapes(self) -> dict[str, Declared]:
+        """Those of the inputs that data must give, which are all but the state."""
+        model = self.model
+        states = {x.name for x in model.states} if isinstance(model, Program) else state_inputs(model.graph, ())
+        return {name: sizes for name, sizes in self.input_shapes.items() if name not in states}
+
+    @property
+    def takes_tokens(self) -> bool:
+        """Whether data may be text: the first input holds integers."""
+        if isinstance(self.model, Program):
+            return [x.dtype for x in self.model.inputs[:1]] == [I32]
+        return [ir_dtype(x.type.tensor_type.elem_type) for x in graph_inputs(self.model.graph)[:1]] == [I32]
+
+    def read(self, known: Mapping[str, Shape] | None = None) -> Imported:
+        """Imports float IR for one row.
+
+        Dynamic sizes come from `--shape` and from `known`, the shapes of the data. If that is None, they are guessed.
         """
         if isinstance(self.model, Program):
             return Imported(self.model, [], {})
-        shapes = {}
-        for value in graph_inputs(self.model.graph):
-            dims = declared_shape(value)
-            example = (_STAND_IN_SIZE,) * len(dims) if known is None else known.get(value.name, ())
-            if None in dims[1:] and len(example) != len(dims):
-                raise IcosaError(
-                    f"input {value.name} has a dynamic axis besides the batch: "
-                    "give .npz data that fixes its size, or export the model with that size fixed"
-                )
-            shapes[value.name] = tuple(n or (example[axis] if axis else batch) for axis, n in enumerate(dims))
-        return import_model(self.model, shapes, self.name, self.folder)
+        reading = Reading(self, self.model, known or {})
+        return reading.with_guessed_sizes() if known is None else reading.with_known_sizes()
+
+
+class Reading:
+    """Imports an ONNX model at the sizes that the hints and the data give, for any number of rows."""
+
+    def __init__(self, source: Source, model: onnx.ModelProto, known: Mapping[str, Shape]) -> None:
+        self._source, self._model = source, model
+        self.inputs = InputAxes(model.graph, source.hints.shape or {}, known)
+        self._states = state_inputs(model.graph, known)
+
+    def imported(self, batch: Batch, rows: int) -> Imported:
+        shapes = self.inputs.shapes(batch.axes, rows, batch.sizes)
+        read = import_model(self._model, shapes, self._states, self._source.name, self._source.store)
+        for name, output in (self._source.hints.state or {}).items():
+            state, following = read.names[name], read.program.outputs[next_name(name)]
+            if state.type != following.type:
+                raise IcosaError(f"--state feeds {name}, of {state.type}, from {output}, which is {following.type}")
+        return replace(read, batch_axes=batch.axes)
+
+    def with_known_sizes(self) -> Imported:
+        batch = batch_axis.chosen(self.inputs, self._states, lambda batch, rows: self.imported(batch, rows).program)
+        try:
+            return self.imported(batch, 1)
+        except NodeError as error:
+            if not batch.axes or self.inputs.is_fixed(batch.axes):
+                raise
+            name, axis = next(iter(batch.axes.items()))
+            advice = f"If axis {axis} of {name} is not a batch, give its size with {self.inputs.option(name)}"
+            raise IcosaError(f"{error}. {advice}") from None
+
+    def with_guessed_sizes(self) -> Imported:
+        axes = batch_axis.presumed(self.inputs, self._states).axes
+        open_axes = [x for x in self.inputs.dynamic if axes.get(x.input) != x.position and not self.inputs.size(x)]
+        sizes = {axis.key: stand_ins.FIRST_SIZE for axis in open_axes}
+        if axes and not self.inputs.is_fixed(axes):
+            sizes[_ROWS] = 1  # it may be time, and need to be longer
+        if not sizes:
+            return self.imported(Batch(axes, {}), 1)
+        name = open_axes[0].input if open_axes else next(iter(axes))
+        advice = f"No guess at the dynamic axes helped: if they are the cause, give {self.inputs.option(name)}"
+
+        def read(sizes: stand_ins.Sizes) -> Imported:
+            return self.imported(Batch(axes, sizes), sizes.get(_ROWS, 1))
+
+        return stand_ins.fitted(read, sizes, self._model.graph, advice)
 
 
 def _reader(module: str = "torch_export", extra: str = "torch") -> Any:
@@ -87,9 +173,11 @@ def _read_onnx(path: Path) -> Source:
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except (DecodeError, OSError, ValueError) as error:
-        raise IcosaError(f"{path} is not a whole ONNX model: {first_line(error)}") from None
+        fault = other_formats.advice(path) or f"{path} is not a whole ONNX model: {first_line(error)}"
+        raise IcosaError(fault) from None
     if not model.graph.output or not model.opset_import:
         raise IcosaError(f"{path} is not a whole ONNX model: it has no output or no opset")
+    sort_nodes(model)
     return Source(path.name, model, path.parent)
 
 
@@ -97,7 +185,8 @@ def _read_folder(folder: Path) -> Source:
     if found := next((path for path in (folder / "model.onnx", folder / "onnx" / "model.onnx") if path.exists()), None):
         return _read_onnx(found)
     if not (folder / "config.json").exists():
-        raise IcosaError(f"{folder} is not a checkpoint folder: it has no config.json and no model.onnx")
+        fault = f"{folder} is not a checkpoint folder: it has no config.json and no model.onnx"
+        raise IcosaError(other_formats.advice(folder) or fault)
     try:
         config = json.loads(files.read_text(folder / "config.json"))
     except (ValueError, RecursionError) as error:
@@ -111,7 +200,13 @@ def open_source(
     model: Any, example_inputs: Any = None, factory: str | None = None, trust: bool = False, hints: Hints = Hints()
 ) -> Source:
     """Loads a model of any supported kind. `trust` allows a `.pt2` file, which can run code as it loads."""
-    return replace(_open(model, example_inputs, factory, trust, hints), hints=hints)
+    source = _open(model, example_inputs, factory, trust, hints)
+    check_shapes(source.input_shapes, hints.shape or {})
+    if hints.state:
+        if isinstance(source.model, Program):
+            raise IcosaError("--state does not apply to IR text: name the output that feeds input X next_X")
+        declare_states(source.model.graph, hints.state)
+    return replace(source, hints=hints)
 
 
 def _open(model: Any, example_inputs: Any, factory: str | None, trust: bool, hints: Hints) -> Source:
@@ -144,5 +239,6 @@ def _open(model: Any, example_inputs: Any, factory: str | None, trust: bool, hin
         except IcosaError as error:
             raise IcosaError(f"{path}: {error}") from None
     raise IcosaError(
-        f"{path} is not a model: give an .onnx, .pt2 or .ir file, a checkpoint folder, or weights with --factory"
+        other_formats.advice(path)
+        or f"{path} is not a model: give an .onnx, .pt2 or .ir file, a checkpoint folder, or weights with --factory"
     )

@@ -1,15 +1,12 @@
 """Reads one tensor from an array file or a checkpoint. It runs no code from the file."""
 
-import io
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from icosa.ir.artifact import files
 from icosa.ir.errors import IcosaError, first_line
 from icosa.serving import arrays
 
@@ -37,10 +34,7 @@ def _picked(path: Path, tensors: Mapping[str, Any], name: str | None) -> Any:
 def _from_npy(path: Path, name: str | None) -> Any:
     if name is not None:
         raise IcosaError(f"{path} is one array, so it has no tensor {name}")
-    try:
-        return np.lib.format.read_array(io.BytesIO(files.read_bytes(path)), allow_pickle=False)
-    except (ValueError, EOFError, SyntaxError) as error:
-        raise IcosaError(f"{path} is not a whole .npy file of numbers: {first_line(error)}") from None
+    return arrays.read_npy(path)
 
 
 def _from_onnx(path: Path, name: str | None) -> Any:

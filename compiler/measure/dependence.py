@@ -4,16 +4,18 @@ Every element is given a set of bits: one for each row that it depends on, and o
 output's row may have only its own bit.
 """
 
-from collections.abc import Container
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cache, partial, reduce
 
 import numpy as np
 
 from icosa.ir.graph import Node, Program, ancestors, evaluate, next_name
 from icosa.ir.loop_building import with_first_turns
-from icosa.ir.types import F32, Array
+from icosa.ir.types import F32, Array, Shape
 from icosa.measure.evaluation import walk
 
+FEW_ROWS = 3  # enough to show whether rows mix
 _TURNS = 3  # of a loop: enough to show what each turn mixes, and what it passes on
 _COMPARED_VALUES = 1024  # larger constants are weights, which the size of the batch does not change
 _FOLDING_ERROR = 1e-5  # a constant that is folded for more rows may be summed in another order
@@ -51,10 +53,10 @@ def _plausible_indices(index: Node) -> Array:
     return evaluate(nodes, given)[index]
 
 
-class _Dependence:
+class _Bits:
     """Gives the bits of each node in turn. Arrays have the leading axis of samples that `Node.evaluate` takes."""
 
-    def __init__(self, rows: int, batched: Container[str], single: Program) -> None:
+    def __init__(self, rows: int, batched: Mapping[str, int], single: Program) -> None:
         self.rows, self.batched = rows, batched
         self.dtype = np.min_scalar_type(1 << rows)
         self.row_bits = np.array([1 << row for row in range(rows)], self.dtype)
@@ -72,7 +74,7 @@ class _Dependence:
 
     def _leaf(self, node: Node) -> Array:
         if node.data is None and node.name in self.batched:
-            return self.row_bits.reshape(-1, *(1,) * (len(node.shape) - 1))
+            return self.row_bits.reshape(-1, *(1,) * (len(node.shape) - 1 - self.batched[node.name]))
         if _is_small_constant(node):
             return np.asarray(self._is_new(node).astype(self.dtype) << self.rows)
         return np.zeros((), self.dtype)
@@ -123,21 +125,78 @@ def place_fault(output: str) -> str:
     return f"output {output} depends on a row's place in the batch, or on the batch's size"
 
 
-def row_fault(single: Program, batch: Program, rows: int, batched: Container[str]) -> str | None:
-    """Why the rows cannot be served one at a time, if there is a reason.
+@dataclass
+class Dependence:
+    """How the rows of a batch reach a model's outputs. `single` and `batch` are that model for one row and for all."""
 
-    `single` and `batch` are one model, read for one row and for `rows` (under 64) in the `batched` inputs.
-    """
-    dependence = _Dependence(rows, batched, with_first_turns(single, _TURNS))
+    single: Program
+    batch: Program
+    rows: int
+    axes: dict[str, int] = field(default_factory=dict)  # the axis on which each output has the rows, if it has them
+    is_time: bool = False  # whether rows depend on earlier ones, which a state that they share may explain
+    fault: str | None = None  # why the rows cannot be served one at a time
+    output: str = ""  # the output with that fault
+
+
+def _grown_axis(single: Shape, batch: Shape) -> int:
+    """The axis that grows with the batch. If the rank changes too, as after a Squeeze, it is taken to be the first."""
+    pairs = zip(single, batch, strict=True) if len(single) == len(batch) else ()
+    return next((axis for axis, (one, many) in enumerate(pairs) if one != many), 0)
+
+
+def _foreign(bits: Array, axis: int, rows: int) -> Array:
+    """For each row on that axis, the bits of its elements other than its own."""
+    joined = np.bitwise_or.reduce(np.moveaxis(bits, axis, 0).reshape(rows, -1), 1).astype(np.int64)
+    return np.asarray(joined & ~(1 << np.arange(rows)))
+
+
+def follow_rows(single: Program, batch: Program, rows: int, batched: Mapping[str, int]) -> Dependence:
+    """`batch` is `single` read for `rows` (under 63) on one axis of each input in `batched`."""
+    found = Dependence(single, batch, rows)
     # A state that has no batch axis makes the rows consecutive steps.
     shared_states = {next_name(x.name) for x in single.states if x.name not in batched}
-    for name, bits in walk(with_first_turns(batch, _TURNS), dependence).items():
-        size = single.outputs[name].size
-        if name in shared_states or (bits.size == size and not bits.any()):
+    bits_of = _Bits(rows, batched, with_first_turns(single, _TURNS))
+    for name, (bits,) in walk(with_first_turns(batch, _TURNS), bits_of).items():
+        one = single.outputs[name]
+        if name in shared_states or (bits.size == one.size and not bits.any()):
             continue
-        foreign = bits.reshape(rows, size) & ~dependence.row_bits[:, None] if bits.size == rows * size else None
-        if foreign is None or (foreign & (1 << rows) - 1).any():
-            return f"output {name} mixes the rows of a batch, or does not keep them on its first axis"
-        if foreign.any():
-            return place_fault(name)
-    return None
+        axis = _grown_axis(one.shape, bits.shape)
+        mixing = f"output {name} mixes the rows of a batch"
+        if bits.size != rows * one.size:
+            return Dependence(single, batch, rows, fault=mixing, output=name)
+        foreign = _foreign(bits, axis, rows)
+        others = foreign & ((1 << rows) - 1)
+        later = others >> np.arange(rows)
+        if later.any() or (others.any() and not shared_states):
+            return Dependence(single, batch, rows, fault=mixing, output=name)
+        if (foreign >> rows).any():
+            return Dependence(single, batch, rows, fault=place_fault(name), output=name)
+        found.axes[name] = axis
+        found.is_time |= bool(others.any())
+    return found
+
+
+def culprit(found: Dependence, batched: Mapping[str, int]) -> Node:
+    """The node at which the fault starts: no axis of it keeps the rows apart, as one of each operand's does."""
+    program, rows = with_first_turns(found.batch, _TURNS), found.rows
+    bits_of, mixed = _Bits(rows, batched, with_first_turns(found.single, _TURNS)), set()
+
+    def noted(node: Node, operands: list[Array]) -> Array:
+        bits = bits_of(node, operands)
+        if node.data is None and bits.any():
+            axes = (axis for axis, size in enumerate(node.shape) if size % rows == 0)
+            if all(_foreign(bits[0], axis, rows).any() for axis in axes):
+                mixed.add(node)
+        return bits
+
+    walk(program, noted)
+    node = program.outputs[found.output]
+    while earlier := next((x for x in node.inputs if x in mixed), None):
+        node = earlier
+    return node
+
+
+def row_fault(single: Program, batch: Program, rows: int, batched: Iterable[str]) -> bool:
+    """Whether the rows on the first axis of the `batched` inputs affect each other, or move to another axis."""
+    found = follow_rows(single, batch, rows, dict.fromkeys(batched, 0))
+    return bool(found.fault or found.is_time or any(found.axes.values()))

@@ -3,21 +3,22 @@
 import hashlib
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from icosa.frontend.source import Source
 from icosa.ir.artifact import files
 from icosa.ir.errors import IcosaError
-from icosa.ir.ports import Interface
+from icosa.ir.ports import Interface, Layout, bad_value
 from icosa.ir.types import Array, Shape
-from icosa.serving import arrays
+from icosa.serving import arrays, data_files
+from icosa.serving.arrays import LABELS
 from icosa.serving.text import Text
 
 type DataLike = files.PathLike | Mapping[str, Any]
-LABELS = "labels"
 FEWEST_TO_CALIBRATE = 32
 WINDOW, WINDOWS = 512, 64  # text is scored on this many evenly spaced windows, each from zero state
 
@@ -36,16 +37,34 @@ class Data:
 
     content: str | dict[str, Array]
     text: Text
+    layout: Layout = field(default_factory=Layout)  # how the arrays hold their rows
 
     @staticmethod
-    def load(data: DataLike, text: Text) -> Data:
+    def load(data: DataLike, text: Text, source: Source | None = None) -> Data:
+        """Reads data for that model, whose inputs give their names to a file's unnamed arrays and columns."""
         if isinstance(data, Mapping):
-            return Data({name: arrays.as_numbers(name, value) for name, value in data.items()}, text)
-        if not isinstance(data, str | os.PathLike):
+            content = dict(data)
+        elif not isinstance(data, str | os.PathLike):
             raise IcosaError(f"data is a path, or a dict of arrays by input name, not {type(data).__name__}")
-        return Data(
-            arrays.read_npz(data) if Path(data).suffix.lower() in (".npz", ".npy") else files.read_text(data), text
-        )
+        elif not data_files.holds_arrays(data):
+            return Data(files.read_text(data), text)
+        else:
+            inputs = source.data_shapes if source else {}
+            try:
+                content = data_files.read_arrays(data, inputs)
+            except IcosaError:
+                if source and source.takes_tokens and Path(data).suffix.lower() in data_files.CSV_SUFFIXES:
+                    return Data(files.read_text(data), text)
+                raise
+        for name in content.keys() if isinstance(data, Mapping) else ():
+            content[name] = arrays.as_numbers(name, content[name])
+        for name in source.data_shapes.keys() & content.keys() if source else ():
+            if (is_nan := np.isnan(arrays.as_numbers(name, content[name]))).any():
+                raise bad_value(name, content[name], is_nan)
+        return Data(content, text)
+
+    def laid_out(self, layout: Layout) -> Data:
+        return replace(self, layout=layout)
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -75,11 +94,10 @@ class Data:
         aside = np.arange(count) < count // 4 if interface.states else np.arange(count) % 4 == 3
         if aside.sum() < FEWEST_TO_CALIBRATE or (rows.labels is not None and rows.labels.size % count):
             return None, self
-        used = {name: x for name, x in self.content.items() if name in interface.inputs or name == LABELS}
-        first, second = (
-            Data({name: x.reshape(count, -1)[part].reshape(-1, *x.shape[1:]) for name, x in used.items()}, self.text)
-            for part in (aside, ~aside)
-        )
+        calls = {name: x.reshape(count, *x.shape[2:]) for name, x in rows.inputs.items()}
+        if rows.labels is not None:
+            calls[LABELS] = rows.labels.reshape(count, -1)
+        first, second = (Data({name: x[part] for name, x in calls.items()}, self.text) for part in (aside, ~aside))
         return first, second
 
     def overlaps(self, other: Data, interface: Interface) -> bool:
@@ -100,20 +118,30 @@ class Data:
     def rows(self, interface: Interface) -> Rows:
         if isinstance(self.content, str):
             return _text_rows(interface, self.content, self.text)
+        if not interface.outputs:
+            states = ", ".join(interface.states)
+            raise IcosaError(
+                f"the model gives only the next value of {states}, which makes that state, so no gap can be measured: "
+                f"add {states} to the data if it is an ordinary input, or give the model another output"
+            )
+        interface = interface.laid_out(self.layout)
         calls, count, _ = arrays.as_calls(interface.inputs, self.content)
         steps, streams = (count, 1) if interface.states else (1, count)
         labels = None if LABELS in interface.inputs else self.content.get(LABELS)
+        axis = next(iter(interface.outputs.values())).batch_axis
+        if labels is not None and axis and labels.ndim > axis:  # they lie as the output does
+            labels = np.moveaxis(labels, axis, 0)
         inputs = {name: x.reshape(steps, streams, *interface.inputs[name].node.shape) for name, x in calls.items()}
         return Rows(inputs, steps, streams, labels)
 
 
 def _text_rows(interface: Interface, content: str, text: Text) -> Rows:
     if not interface.language:
-        raise IcosaError("text is data for a language model only: give this model an .npz keyed by input name")
+        raise IcosaError("text is data for a language model only: give this model an .npz, .npy or .csv file")
     tokens, port = text.encode(content, interface.language[1].node.size), interface.language[0]
     if len(tokens) < 2:
         raise IcosaError("the text has fewer than two tokens, so there is nothing to predict")
-    length = min(WINDOW, len(tokens) - 1)
+    length = min(WINDOW, interface.longest or WINDOW, len(tokens) - 1)
     count = min(WINDOWS, (len(tokens) - 1) // length)
     starts = np.linspace(0, len(tokens) - 1 - length, count).astype(np.int64)
     windows = tokens[np.arange(length + 1)[:, None] + starts].astype(np.int64)

@@ -3,7 +3,7 @@
 import io
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,20 @@ from icosa.ir.artifact import files
 from icosa.ir.errors import IcosaError, first_line
 from icosa.ir.ports import Port
 from icosa.ir.types import Array
+
+LABELS = "labels"
+type Declared = Sequence[int | None]  # a shape, with None for each dynamic size
+
+
+def shape_text(sizes: Sequence[int | str | None]) -> str:
+    return f"[{', '.join('?' if n is None else str(n) for n in sizes)}]"
+
+
+def read_npy(path: files.PathLike) -> Array:
+    try:
+        return np.asarray(np.lib.format.read_array(io.BytesIO(files.read_bytes(path)), allow_pickle=False))
+    except (ValueError, EOFError, SyntaxError) as error:
+        raise IcosaError(f"{path} is not a whole .npy file of numbers: {first_line(error)}") from None
 
 
 def read_npz(path: files.PathLike) -> dict[str, Array]:
@@ -56,18 +70,32 @@ def as_numbers(name: str, value: Any) -> Array:
 
 def _count_calls(port: Port, array: Array) -> tuple[int, bool]:
     """How many calls an array holds, and whether they lie on an axis of their own instead of along the batch axis."""
-    shape, size = port.node.shape, port.node.size
-    along_batch = array.ndim == len(shape) and array.shape[1:] == shape[1:] and array.size % size == 0
+    shape, size, axis = port.node.shape, port.node.size, port.batch_axis or 0
+    fits = array.shape[:axis] == shape[:axis] and array.shape[axis + 1 :] == shape[axis + 1 :]
+    along_batch = array.ndim == len(shape) and fits and array.size % size == 0
     stacked = not along_batch and array.shape[1:] == shape
     if not (along_batch or stacked or array.size == size == 1):
-        batch = "n" if shape[:1] in ((), (1,)) else f"a multiple of {shape[0]}"
-        raise IcosaError(
-            f"input {port.name} has shape {list(array.shape)}, "
-            f"but the model takes [{', '.join([batch, *map(str, shape[1:])])}]"
-        )
+        taken: list[int | str] = list(shape)
+        if port.batch_axis is not None:
+            taken[axis : axis + 1] = ["n" if shape[axis : axis + 1] in ((), (1,)) else f"a multiple of {shape[axis]}"]
+        raise IcosaError(f"input {port.name} has shape {list(array.shape)}, but the model takes {shape_text(taken)}")
     if not array.size:
         raise IcosaError(f"input {port.name} has no rows")
     return array.size // size, stacked and shape[:1] != (1,)
+
+
+def in_call_order(array: Array, shape: Sequence[int], axis: int | None) -> Array:
+    """Moves the calls that lie along a later axis of `shape` to an axis of their own, in front."""
+    if not axis or array.ndim != len(shape) or array.shape[axis] == shape[axis]:
+        return array
+    cut = array.reshape(*array.shape[:axis], -1, shape[axis], *array.shape[axis + 1 :])
+    return np.moveaxis(cut, axis, 0)
+
+
+def _is_shared(port: Port, array: Any) -> bool:
+    """Whether it is given once for all rows, as a scalar is."""
+    has_no_batch = port.batch_axis is None or not port.node.shape
+    return has_no_batch and isinstance(array, np.ndarray) and array.shape == port.node.shape
 
 
 def as_calls(
@@ -75,22 +103,35 @@ def as_calls(
 ) -> tuple[dict[str, Any], int, bool]:
     """The array of each port, the number of calls in them, and whether results should keep an axis of calls.
 
-    `resident` may claim an array that lies on a device.
+    Each array has its calls one after another. `resident` may claim an array that lies so on a device.
     """
     if not hasattr(given, "keys"):
         raise IcosaError(f"inputs are given by name, as a dict with the keys: {', '.join(ports)}")
-    calls, count, stacked = {}, 0, False
+    calls, counts, shared, stacked = {}, {}, [], False
     for name, port in ports.items():
         if name not in given:
             raise IcosaError(f"input {name} is missing (given: {', '.join(map(str, given)) or 'nothing'})")
-        claimed = resident(name, given[name])
-        calls[name] = as_numbers(name, given[name]) if claimed is None else claimed
-        previous, (count, stacked) = count, _count_calls(port, calls[name])
-        if previous and previous != count:
-            raise IcosaError("the inputs have different numbers of rows")
-    return calls, count or 1, stacked
+        claimed = resident(name, given[name]) if port.batch_axis == 0 else None
+        calls[name] = array = as_numbers(name, given[name]) if claimed is None else claimed
+        if _is_shared(port, array):
+            shared.append(name)
+            continue
+        counts[name], is_stacked = _count_calls(port, array)
+        if port.batch_axis is not None and (port.node.shape or len(counts) == 1):
+            stacked = is_stacked
+        calls[name] = in_call_order(array, port.node.shape, port.batch_axis)
+    first, count = next(iter(counts.items()), ("", 1))
+    if other := next((name for name in counts if counts[name] != count), None):
+        sizes = (f"{name} is {list(np.shape(given[name]))}, which makes {counts[name]}" for name in (first, other))
+        raise IcosaError(f"the inputs have different numbers of rows: {', and '.join(sizes)}")
+    for name in shared if count > 1 else ():
+        calls[name] = np.broadcast_to(calls[name], (count, *ports[name].node.shape))
+    return calls, count, stacked
 
 
-def merged(result: Array, stacked: bool) -> Array:
-    """Reshapes a result `[steps, streams, *shape]` to the layout that its inputs had."""
-    return result.reshape(-1, *result.shape[2 if stacked else 3 :])
+def merged(result: Array, stacked: bool, axis: int | None = 0) -> Array:
+    """Reshapes a result `[steps, streams, *shape]` to the layout that its inputs had. `axis` is its batch axis."""
+    if stacked or not axis:
+        return result.reshape(-1, *result.shape[2 if stacked else 3 :])
+    shape = result.shape[2:]
+    return np.moveaxis(result.reshape(-1, *shape), 0, axis).reshape(*shape[:axis], -1, *shape[axis + 1 :])
