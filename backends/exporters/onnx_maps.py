@@ -1,4 +1,4 @@
-"""The maps as ONNX. A served one is a table for each input block, two reads of it for each weight block, and a sum.
+"""The maps as ONNX. A served one is a table for each input block, a read of it for each term of a weight, and a sum.
 
 Weights are stored packed. The nodes that unpack them read only constants, so a runtime folds them when it loads.
 Terms are laid out as `[batch, rows, fan_in, parts, outputs]`, where the parts are the values of one output block.
@@ -11,25 +11,25 @@ import numpy as np
 from icosa.backends.exporters.onnx_builder import UINT32, Builder, Value
 from icosa.backends.exporters.onnx_writer import Writer
 from icosa.geometry.icosian import alphabet, icosians
-from icosa.ir.encodings import cayley, kernel, mantissa
+from icosa.ir.encodings import ENCODINGS, cayley, kernel, mantissa
 from icosa.ir.graph import Node
 from icosa.ir.types import LIMIT, Array
 
-_EXPONENTS_PER_WORD = LIMIT.bit_length() // alphabet.EXPONENT_BITS
+_WORD_BITS = 16
 _INDICES = np.arange(alphabet.ZERO + 1)  # every icosian, and zero
 _BIAS = 1 << kernel.TABLE_LIMIT.bit_length()  # it makes an entry positive, and no term's shift rounds it
 _SCALINGS = 3  # of each input, from `kernel.scalings`
 
 
-def _stored_codes(builder: Builder, codes: Array) -> Value:
-    """`codes`, rebuilt from a 16-bit word for each block, and exponents that are packed several to an int32."""
-    words = builder.literal(codes.astype(np.uint16)).to(UINT32)
-    places = alphabet.EXPONENT_BITS * np.arange(_EXPONENTS_PER_WORD)
-    padded = np.pad(alphabet.Blocks.of(codes).e.ravel(), (0, -codes.size % _EXPONENTS_PER_WORD))
-    packed = builder.constant((padded.reshape(-1, _EXPONENTS_PER_WORD) << places).sum(1, keepdims=True))
-    unpacked = (packed >> builder.constant(places)) & alphabet.MAX_SHIFT
-    exponents = unpacked.reshape(-1).op("Slice", [0], [codes.size]).reshape(*codes.shape)
-    return words + (exponents << alphabet.EXPONENT_AT)
+def stored_codes(builder: Builder, codes: Array, bits: int) -> Value:
+    """`codes`, rebuilt from a 16-bit word for each block, and the bits above, packed several to an int32."""
+    words, spare_bits = builder.literal(codes.astype(np.uint16)).to(UINT32), bits - _WORD_BITS
+    places = spare_bits * np.arange(LIMIT.bit_length() // spare_bits, dtype=np.uint32)
+    padded = np.pad(codes.ravel() >> _WORD_BITS, (0, -codes.size % len(places)))
+    packed = builder.constant((padded.reshape(-1, len(places)) << places).sum(1, np.int32, keepdims=True))
+    unpacked = (packed >> builder.constant(places.astype(np.int32))) & ((1 << spare_bits) - 1)
+    upper = unpacked.reshape(-1).op("Slice", [0], [codes.size]).reshape(*codes.shape)
+    return words + (upper << _WORD_BITS)
 
 
 def _times_four(x: Value) -> Value:
@@ -46,7 +46,9 @@ class _Map:
         self.writer, self.parts = writer, parts
         self.rows, self.blocks = node.shape[0], node.inputs[0].shape[1] // 4
         self.outputs, self.fan_in = node.weights.shape[0], node.route.shape[1]
-        self.g1, self.g2, self.m, self.e = alphabet.fields(_stored_codes(builder, node.weights.array.T[:, None]))
+        self.alphabet = ENCODINGS[node.weights.dtype].alphabet
+        codes = stored_codes(builder, node.weights.array.T[:, None], self.alphabet.bits)
+        *self.indices, self.m, self.e = self.alphabet.fields(codes)
         self.choices: Value | None = None  # for a dynamic route, the stored weights that each input block meets
         self.columns: Value  # the input block that each term reads
         if node.attributes["route"] == "static":
@@ -107,22 +109,27 @@ def icosian_map(writer: Writer, node: Node) -> Value:
     """The kernel takes s1 after the shift. Here the tables hold it, as `-(v >> n)` is `(2^n - 1 - v) >> n`."""
     builder, components = writer.builder, node.attributes["components"]
     map_ = _Map(writer, node, components)
-    by_index = kernel.decode(_INDICES)
+    axes, is_negative = icosians.axis_and_sign()
     component = np.arange(components)[:, None]
-    is_negated = by_index.negative ^ (kernel.COMPONENT_SIGNS[component, by_index.first & 3] < 0)
-    entries = (by_index.first ^ component) + kernel.TABLE_SIZE * is_negated
+    is_negated = is_negative ^ (kernel.COMPONENT_SIGNS[component, axes & 3] < 0)
+    entries = (axes ^ component) + kernel.TABLE_SIZE * is_negated
 
     unbiased = _icosian_tables(writer.batched(node.inputs[0]), map_.blocks)
     tables = (unbiased + _BIAS).assume(non_negative=True).to(UINT32)
-    pair = map_.read(_times_four(tables), entries, map_.g1) + map_.read(tables, entries, map_.g2)
-    pair_bias = builder.value((4 + 1) * _BIAS)
+    last_shift, scaled = map_.alphabet.shifts[-1], [tables]  # the tables times each power of two
+    for _ in range(last_shift):
+        scaled.append(scaled[-1] + scaled[-1])
+    terms = zip(map_.alphabet.shifts, map_.indices, strict=True)
+    first, *later = (map_.read(scaled[last_shift - shift], entries, g) for shift, g in terms)
+    product = sum(later, first)
+    product_bias = builder.value(map_.alphabet.weighted([_BIAS] * map_.alphabet.terms))
 
-    shifts = kernel.decode(np.arange(alphabet.MAX_SHIFT + 1) << alphabet.EXPONENT_AT).shift
+    shifts = np.arange(alphabet.MAX_SHIFT + 1) + last_shift
     shift = builder.constant(shifts).take(map_.e)
-    negative_mask = -builder.constant(by_index.negative).take(map_.g1)
+    negative_mask = -builder.constant(is_negative).take(map_.indices[0])
     rounding = builder.constant((1 << shifts) - 1).take(map_.e) & negative_mask
-    biased = (pair + map_.routed(rounding.to(UINT32))) >> map_.routed(shift.to(UINT32))
-    return map_.total(map_.times_mantissas(biased - map_.routed((pair_bias >> shift).signed())))
+    biased = (product + map_.routed(rounding.to(UINT32))) >> map_.routed(shift.to(UINT32))
+    return map_.total(map_.times_mantissas(biased - map_.routed((product_bias >> shift).signed())))
 
 
 def cayley_map(writer: Writer, node: Node) -> Value:
@@ -138,7 +145,7 @@ def cayley_map(writer: Writer, node: Node) -> Value:
     tables = mantissa.times(_times_four(first) + second, mantissa.bit_masks(n.reshape(0, 0, 1, -1)))
 
     entries = np.arange(len(_INDICES) * parts).reshape(-1, parts).T
-    first, second = (map_.read(tables, entries, g) for g in (map_.g1, map_.g2))
+    first, second = (map_.read(tables, entries, g) for g in map_.indices)
     terms = map_.times_mantissas(_times_four(first) + second)
     shifts = map_.routed(map_.e) + f.take(map_.columns, 2)
     return map_.total((terms << cayley.headroom(map_.fan_in)) >> shifts)
@@ -159,3 +166,6 @@ def quaternion_map(writer: Writer, node: Node, weights: Array | None = None) -> 
     seen = x.reshape(0, rows, -1, 4).take(writer.value(node.route), 2).reshape(0, rows, groups, -1)
     y = builder.apply("MatMul", seen.transpose(0, 2, 1, 3), builder.constant(by_group.reshape(groups, 4 * fan_in, -1)))
     return y.transpose(0, 2, 1, 3).reshape(0, rows, width)
+
+
+FORMS = {"icosian_map": icosian_map, "triple_map": icosian_map, "cayley_map": cayley_map}  # of the served ops

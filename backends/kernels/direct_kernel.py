@@ -1,13 +1,14 @@
 """The CUDA kernel for a small map in which few outputs read each input, so that a whole table would go mostly unread.
 
 Every icosian is the sum of three out of 29 simple quaternions, its parts. The kernel stores only each input's product
-with the parts, and a block reads six of those where it would read two table entries.
+with the parts, and a term reads three of those where it would read one table entry.
 
     for each pass, as many groups as have room
         two threads an input:            store its product with every part
         four or eight threads an output: sum some blocks each, and then trade sums until each has one component
 """
 
+from collections.abc import Sequence
 from functools import cache
 from itertools import combinations_with_replacement, product
 
@@ -16,9 +17,10 @@ import numpy as np
 from icosa.backends.codegen.code import Memory, Value
 from icosa.backends.codegen.machine import Machine
 from icosa.backends.codegen.nvptx import TABLE_BYTES, THREADS, WARP, exchanged, table_memory
-from icosa.backends.kernels.maps import AddConstant, MapKernel, Tile, bit_fields, blocks_read, rounded_up
+from icosa.backends.kernels.maps import AddConstant, MapKernel, Tile, bit_fields, blocks_read, divided_up, rounded_up
 from icosa.backends.kernels.pairs import PRODUCT_BIAS, BlockTerms, shifted_terms, sum_blocks
 from icosa.geometry.icosian import icosians
+from icosa.geometry.icosian.alphabet import Alphabet
 from icosa.ir.encodings import kernel
 from icosa.ir.encodings.kernel import RUN, TABLE_SIZE
 from icosa.ir.graph import Node
@@ -77,15 +79,17 @@ def _bytes(first: Value, second: Value, selector: int) -> Value:
     return first.code.call("llvm.nvvm.prmt", first.raw.type, first, second, first.code.constant(selector))
 
 
-def _read_block(first: Value, second: Value, table: Memory) -> BlockTerms:
-    """The first word's bytes are the slot's and g1's three rows. The second's are the scale and g2's three rows."""
-    zeros = 0x9900  # the upper two bytes take the sign of a row's number, which is zero
-    entries = [(table + _bytes(first, second, zeros | (row << 4))).of(32) for row in (1, 2, 3, 5, 6, 7)]
-    parts = [entry.load(0, 2, aligned=True) for entry in entries]
-    v1, v2 = ([x.lane(n) + y.lane(n) + z.lane(n) for n in range(2)] for x, y, z in (parts[:3], parts[3:]))
-    products = ((one << 2) + other + PRODUCT_BIAS for one, other in zip(v1, v2, strict=True))
-    terms = shifted_terms(products, shift=second & 15, negative=_bytes(first, second, 0xCCCC))
-    return BlockTerms(terms, second.has_bit(5), second.has_bit(4))
+def _read_block(words: Sequence[Value], table: Memory, alphabet: Alphabet) -> BlockTerms:
+    """Each term's word has three rows above its low byte, which is the slot's in g1's word and the scale in g2's."""
+    zeros, (first, second, *_) = 0x9900, words  # the upper two bytes take the sign of a row's number, which is zero
+    terms = []
+    for word in words:
+        entries = [(table + _bytes(first, word, zeros | (row << 4))).of(32) for row in (5, 6, 7)]
+        x, y, z = (entry.load(0, 2, aligned=True) for entry in entries)
+        terms.append([x.lane(n) + y.lane(n) + z.lane(n) for n in range(2)])
+    products = (alphabet.weighted(pair) + PRODUCT_BIAS for pair in zip(*terms, strict=True))
+    shifted = shifted_terms(products, shift=second & 15, negative=_bytes(first, second, 0xCCCC))
+    return BlockTerms(shifted, second.has_bit(5), second.has_bit(4))
 
 
 def _traded(sums: list[Value], item: Value, bit: int) -> list[Value]:
@@ -106,6 +110,7 @@ class DirectKernel(MapKernel):
         fitting = (count for count in range(1, _MOST_SLOTS // self.slots + 1) if groups % count == 0)
         self.together = max(fitting, default=0)  # the groups of a pass
         self.shares = 8 if 8 * self.together * self.width <= THREADS else 4  # the threads of an output
+        self.loads = divided_up(self.slots // self.shares * self.alphabet.terms, 4)  # of four words, by each thread
 
     @staticmethod
     def if_suitable(node: Node) -> DirectKernel | None:
@@ -120,21 +125,23 @@ class DirectKernel(MapKernel):
 
     @property
     def weight_bytes(self) -> int:
-        return 8 * self.codes.size
+        return 16 * self.loads * self.shares * len(self.codes)
 
     def _words(self) -> Array:
-        """`[pass, load, thread, 4]`, where a load brings two blocks."""
+        """`[pass, load, thread, 4]`. A thread's loads bring a word for each term of each of its blocks."""
         outputs = np.arange(len(self.codes))[:, None]
         order = np.arange(self.slots) ^ (outputs * self.shares % _BANK_SLOTS)
-        first, second, negative, opposed, m, shift = kernel.decode(np.take_along_axis(self.codes, order, 1))
+        axes, negative, opposed, m, shift = kernel.decode(np.take_along_axis(self.codes, order, 1), self.alphabet)
         block, slot = np.divmod(outputs // self.width % self.together * self.slots + order, _ROW_SLOTS)
-        one, other = (
-            [(block * len(_PARTS) + part, 8) for part in np.moveaxis(_parts_of_axes()[side, axis], -1, 0)]
-            for side, axis in ((0, first), (opposed.astype(int), second))
-        )
-        words = np.stack([bit_fields((slot * _ENTRY, 8), *one), bit_fields((shift, 4), (m, 3), (negative, 1), *other)])
-        words = words.reshape(2, -1, self.together * self.width, self.slots // self.shares // 2, 2, self.shares)
-        return np.ascontiguousarray(words.transpose(1, 3, 2, 5, 4, 0))
+        scale = bit_fields((shift, 4), (m, 3), (negative, 1))
+        words = []
+        for axis, is_negated in zip(axes, [np.zeros_like(negative), *opposed], strict=True):
+            rows = np.moveaxis(_parts_of_axes()[is_negated.astype(int), axis], -1, 0) + block * len(_PARTS)
+            words.append(bit_fields((scale if words else slot * _ENTRY, 8), *((row, 8) for row in rows)))
+        by_share = np.stack(words, -1).reshape(len(self.codes), -1, self.shares, len(words)).swapaxes(1, 2)
+        by_thread = by_share.reshape(len(self.codes) * self.shares, -1)
+        padded = np.pad(by_thread, ((0, 0), (0, -by_thread.shape[1] % 4)))
+        return np.ascontiguousarray(padded.reshape(len(self.route) // self.together, -1, self.loads, 4).swapaxes(1, 2))
 
     def emit(self, machine: Machine, constant: AddConstant, tile: Tile) -> None:
         (row,) = tile.rows
@@ -152,8 +159,9 @@ class DirectKernel(MapKernel):
 
             def output(item: Value, _: int) -> None:
                 own = weights + number.times(words[0].size) + (item << 2)
-                fours = [own.load(n * words[0, 0].size, 4, aligned=True) for n in range(blocks // 2)]
-                terms = (_read_block(four.lane(n), four.lane(n + 1), table) for four in fours for n in (0, 2))
+                fours = [own.load(n * words[0, 0].size, 4, aligned=True) for n in range(self.loads)]
+                own_words, count = [four.lane(n) for four in fours for n in range(4)], self.alphabet.terms
+                terms = (_read_block(own_words[count * n :][:count], table, self.alphabet) for n in range(blocks))
                 (total,) = _traded(_traded(sum_blocks(crew.code, terms, blocks, 2), item, 0), item, 1)
                 y = row.y + number.times(4 * outputs)
                 if self.shares == 4:

@@ -33,7 +33,7 @@ class CayleyKernel(MapKernel):
             own, offsets = weights + j.times(across), blocks + route_starts.load(j)
             with code.loop(self.fan_in) as k:
                 word = own.load((k if self.static else row.route.load(k)).times(along))
-                g1, g2, m, e = alphabet.fields(word)
+                g1, g2, m, e = self.alphabet.fields(word)
                 x = row.x + offsets.load(k)
                 h1, h2, n, f = (x.load(field) & mask for field, mask in enumerate(cayley.FIELD_MASKS))
                 indices = [products.load((g << alphabet.INDEX_BITS) | h) for g in (g1, g2) for h in (h1, h2)]

@@ -95,7 +95,9 @@ class MapKernel(ABC):
         self.components: int = node.attributes["components"]  # 4 for a quaternion map, and 1 for a real one
         self.blocks = node.inputs[0].shape[1] // 4  # in a row of input
         self.fan_in = node.route.shape[1]
-        self.codes, self.zero_block = node.weights.array, ENCODINGS[node.weights.dtype].zero_block
+        encoding = ENCODINGS[node.weights.dtype]
+        self.codes, self.alphabet, self.zero_block = node.weights.array, encoding.alphabet, encoding.zero_block
+        self.kind = f"{encoding.name}_{node.attributes['route']}_{self.components}"  # maps of one kind can share code
         self.route = node.route.array if self.static else np.arange(self.fan_in)[None]
         self.outputs, self.rows, self.work = len(self.codes), node.shape[0], blocks_read(node)
         self.row_size = node.shape[1]  # the words that a row's result takes, with padding
@@ -128,8 +130,11 @@ class MapKernel(ABC):
         """Makes each group `slabs` groups of `width` outputs, with whole runs of inputs. Spare blocks are zero."""
         spare_inputs, old_width = -self.route.shape[1] % run, self.width
         padding = (0, 0), (0, slabs * width - old_width), (0, spare_inputs if self.static else 0)
-        grouped = np.pad(self.codes.reshape(len(self.route), old_width, -1), padding, constant_values=self.zero_block)
-        self.codes = grouped.reshape(-1, grouped.shape[2])
+        if np.any(padding):
+            grouped = self.codes.reshape(len(self.route), old_width, -1)
+            self.codes = np.pad(grouped, padding, constant_values=self.zero_block).reshape(
+                len(grouped) * slabs * width, -1
+            )
         self.route = np.pad(self.route, ((0, 0), (0, spare_inputs)), constant_values=self.blocks).repeat(slabs, 0)
         self.row_size = len(self.codes) * self.components
         group, within_group = np.divmod(np.arange(self.outputs), old_width)

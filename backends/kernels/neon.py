@@ -1,20 +1,22 @@
 """Table reads on AArch64: a byte lookup in four registers, once for the low bytes and once for the high."""
 
+from typing import ClassVar
+
 import numpy as np
 
-from icosa.backends.codegen.code import Memory, Value, integer_type
+from icosa.backends.codegen.code import Memory, Value
 from icosa.backends.codegen.machine import Machine
 from icosa.backends.kernels.maps import bit_fields
 from icosa.backends.kernels.tiled import TiledKernel
 from icosa.ir.encodings import kernel
 from icosa.ir.types import Array
 
-_LOW, _HIGH, _NEGATIVE, _OPPOSED = range(4, 8)  # the bits of a block's third byte, above its shift
+_LOW, _HIGH, _NEGATIVE, _OPPOSED = range(3, 7)  # the bits of a block's last byte, above e. Each later term has a sign
 
 
 def _lookup(index: Value, *registers: Value) -> Value:
     """Reads the registers as one table of bytes. An index beyond them gives zero."""
-    return index.code.call(f"llvm.aarch64.neon.tbl{len(registers)}.v16i8", integer_type(8, 16), *registers, index)
+    return index.code.call(f"llvm.aarch64.neon.tbl{len(registers)}.{index.suffix}", index.raw.type, *registers, index)
 
 
 class NeonMachine(Machine):
@@ -23,13 +25,15 @@ class NeonMachine(Machine):
 
 
 class NeonKernel(TiledKernel):
-    """Each component has its own table. A record has a byte for g1, g2 and the rest of each of 8 blocks."""
+    """Each component has its own table. A record has a byte for each term, and one for the rest, of 8 blocks."""
 
-    lanes, table_size, record_size = 8, 4 * kernel.TABLE_SIZE, 24
+    lanes, table_size = 8, 4 * kernel.TABLE_SIZE
+    record_sizes: ClassVar[dict[int, int]] = {2: 24, 3: 32}
 
     def pack(self, codes: Array) -> Array:
-        first, second, negative, opposed, m, shift = kernel.decode(codes)
-        return np.hstack([first, second, bit_fields((shift, 4), (m, 2), (negative, 1), (opposed, 1)).astype(np.uint8)])
+        axes, negative, opposed, m, shift = kernel.decode(codes, self.alphabet)
+        rest = bit_fields((shift - self.alphabet.shifts[-1], 3), (m, 2), *((sign, 1) for sign in (negative, *opposed)))
+        return np.hstack([*axes, rest.astype(np.uint8)])
 
     def plane_lookup(self, plane: Memory, order: list[int]) -> Value:
         return _lookup(self.byte_order(plane.code, order), plane.of(8).load(0, 16)).viewed(16)
@@ -43,12 +47,20 @@ class NeonKernel(TiledKernel):
                 table.of(8).store((2 * c + byte) * kernel.TABLE_SIZE + start, _lookup(index, *registers))
 
     def terms(self, record: Memory, table: Memory) -> tuple[list[Value], Value, Value]:
-        index, word = record.load(0, 16), record.load(16, 8).resized(16, signed=False)
+        size = 8 * self.alphabet.terms
+        indices = [record.load(start, min(size - start, 16)) for start in range(0, size, 16)]  # of two terms or one
+        word = record.load(size, 8).resized(16, signed=False)
+        shift = (word & 7) + self.alphabet.shifts[-1]
         terms = []
         for c in range(self.components):
             starts = ((2 * c + byte) * kernel.TABLE_SIZE for byte in (0, 1))
-            low, high = (_lookup(index, *(table.of(8).load(at + 16 * n, 16) for n in range(4))) for at in starts)
-            v1, v2 = (low.shuffled((np.arange(8)[:, None] + [g, g + 16]).ravel(), high).viewed(16) for g in (0, 8))
-            term = ((v1 << 2) + word.has_bit(_OPPOSED).choose(-v2, v2)) >> (word & 15)
+            halves = [[table.of(8).load(at + 16 * n, 16) for n in range(4)] for at in starts]
+            entries = []
+            for index in indices:
+                low, high = (_lookup(index, *registers) for registers in halves)
+                orders = np.arange(index.lanes).reshape(-1, 8, 1) + np.array([0, index.lanes])
+                entries += [low.shuffled(order.ravel(), high).viewed(16) for order in orders]
+            signed = [word.has_bit(bit).choose(-v, v) for bit, v in enumerate(entries[1:], _OPPOSED)]
+            term = self.alphabet.weighted([entries[0], *signed]) >> shift
             terms.append(word.has_bit(_NEGATIVE).choose(-term, term))
         return terms, word.has_bit(_HIGH), word.has_bit(_LOW)

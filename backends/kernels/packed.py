@@ -2,7 +2,7 @@
 
 for each task, a run of inputs and the outputs that read it
     build the inputs' tables: every signed axis times the input, as four 16-bit components
-    for each output:  two reads a block, and the sums are added to the result
+    for each output:  a read for each term of each block, and the sums are added to the result
 """
 
 from collections.abc import Callable
@@ -14,8 +14,10 @@ import numpy as np
 from icosa.backends.codegen.code import Memory, Value, joined
 from icosa.backends.codegen.machine import Machine
 from icosa.backends.kernels.maps import AddConstant, MapKernel, Row, Tile, divided_up, rounded_up
-from icosa.backends.kernels.pairs import ENTRY_BIAS, BlockTerms, shifted_terms, sum_blocks
+from icosa.backends.kernels.pairs import BlockTerms, entry_bias, shifted_terms, sum_blocks
 from icosa.geometry.icosian import icosians
+from icosa.geometry.icosian.alphabet import PAIRS
+from icosa.geometry.icosian.snap import row_slices
 from icosa.ir.encodings import kernel
 from icosa.ir.encodings.kernel import RUN, TABLE_SIZE
 from icosa.ir.graph import Node
@@ -27,10 +29,12 @@ _ENTRY_BYTES = 8
 _TABLE_BYTES = _ENTRY_BYTES * (2 * TABLE_SIZE + 1)  # the axes, their negatives, and a spare entry to stagger the banks
 _BANK_BYTES = 128  # a task's tables start at a multiple of this
 
-# A block is one word. Two fields are the byte offsets of table entries, whose three low bits are free for others.
-#     bit  0: e      3: the offset of g2's entry      16: m      19: the offset of g1's entry      31: g1's sign
-_EXPONENT_MASK, _SECOND_OFFSET_MASK, _FIRST_OFFSET_MASK = 0x7, 0xFFF8, 0x7FF8
-_UPPER_HALF, _SIGN_BIT = 16, 31
+# A block is one word. A pair has the byte offsets of its entries, whose three low bits are free for other fields.
+# A triple has room only for the number of each entry within its table.
+#     pair     bit 0: e      3: g2's offset      16: m      19: g1's offset                      31: g1's sign
+#     triple   bit 0: e      7: g2's entry       16: m      18: g1's entry     24: g3's entry    31: g1's sign
+_ENTRY_FIELDS = {2: ((19, 12), (3, 13)), 3: ((18, 6), (7, 7), (24, 7))}  # the first bit and the width for each term
+_EXPONENT_MASK, _MANTISSA_AT, _SIGN_BIT = 0x7, 16, 31
 
 
 class TaskOperands(NamedTuple):
@@ -41,6 +45,7 @@ class TaskOperands(NamedTuple):
     choices: Memory  # on a dynamic route, the offset of each slot's weights
     y: Memory
     weight_stride: Value  # on a static route, the words from each four of its blocks to the next four
+    skew: Value  # what its order of slots differs by, as an offset between tables
 
 
 def _log2(power_of_two: int) -> int:
@@ -106,6 +111,7 @@ class PackedKernel(MapKernel):
         self.skewed = skewed and self.static
         self.entry_stride = _ENTRY_BYTES * self.slots if self.skewed else _ENTRY_BYTES
         self.slot_stride = _ENTRY_BYTES if self.skewed else _TABLE_BYTES
+        self.offsets_in_words = self.alphabet == PAIRS  # whether a word has room to say which table it reads
         self.task_bytes = rounded_up(self.slots * _TABLE_BYTES + 1, _BANK_BYTES)
         self.scratch_size = self.together * (self.task_bytes // 4 + self.slots)  # the tables, then the choices
 
@@ -125,9 +131,12 @@ class PackedKernel(MapKernel):
         skews = np.arange(self.width) % self.slots if self.skewed else np.zeros(self.width, int)
         slot_order = np.arange(self.slots) ^ skews[:, None]
         task_in_pass = np.arange(len(codes)) % self.together
-        tables = task_in_pass[:, None, None] * self.task_bytes + slot_order * self.slot_stride
-        words = self._words(np.take_along_axis(codes, slot_order[None], 2), tables.astype(np.uint32))
-        return words.reshape(len(words), self.width, -1, 4).swapaxes(1, 2)
+        words = np.empty((len(codes), self.slots // 4, self.width, 4), np.uint32)
+        for tasks in row_slices(len(codes), codes[0].size):
+            tables = task_in_pass[tasks, None, None] * self.task_bytes + slot_order * self.slot_stride
+            own = self._words(np.take_along_axis(codes[tasks], slot_order[None], 2), tables.astype(np.uint32))
+            words[tasks] = own.reshape(len(own), self.width, -1, 4).swapaxes(1, 2)
+        return words
 
     def _dynamic_words(self) -> Array:
         """`[choice, output]`, with a last choice of zero blocks for spare slots."""
@@ -135,11 +144,12 @@ class PackedKernel(MapKernel):
 
     def _words(self, codes: Array, tables: Array | int) -> Array:
         """Each block as a word. `tables` is the byte offset of its input's table."""
-        first, second, negative, opposed, m, shift = (x.astype(np.uint32) for x in kernel.decode(codes))
-        first_offset = tables + first * self.entry_stride
-        second_offset = tables + (second + TABLE_SIZE * opposed) * self.entry_stride
-        lower, upper = (shift - 2) | second_offset, m | first_offset
-        return np.asarray(lower | (upper << _UPPER_HALF) | (negative << _SIGN_BIT), np.uint32)
+        axes, negative, opposed, m, shift = kernel.decode(codes, self.alphabet)
+        word = (shift - self.alphabet.shifts[-1]) | (m << _MANTISSA_AT) | (negative.astype(np.uint32) << _SIGN_BIT)
+        for axis, is_negated, (start, _) in zip(axes, [False, *opposed], _ENTRY_FIELDS[len(axes)], strict=True):
+            entry = axis + np.uint32(TABLE_SIZE) * is_negated
+            word |= ((tables + entry * self.entry_stride) // _ENTRY_BYTES if self.offsets_in_words else entry) << start
+        return np.asarray(word, np.uint32)
 
     def tables(self, machine: Machine, tile: Tile) -> Memory:
         return tile.scratch
@@ -178,12 +188,19 @@ class PackedKernel(MapKernel):
                 task, in_group = share >> _log2(self.shares), item - share.times(self.width)
                 j = first_outputs.load(first_task + task) + in_group
                 first_slot = share.times(self.slots // self.shares)
+                own_tables, skew = table_of(first_slot), code.index(0)
                 if self.static:
                     weights = words + (first_task.times(self.slots) + first_slot).times(self.width) + (in_group << 2)
-                    sources = weights, tables, tables  # it has no choices
+                    if self.offsets_in_words:
+                        own_tables = tables
+                    elif self.skewed:
+                        own_tables = table_of(task.times(self.slots))
+                        skew = ((first_slot ^ in_group) & (self.slots - 1)).times(self.slot_stride)
+                    sources = weights, own_tables, tables  # it has no choices
                 else:
-                    sources = words + j, table_of(first_slot), choices + first_slot
-                self.add_task(crew, TaskOperands(*sources, self.destination(row, item, j), code.index(4 * self.width)))
+                    sources = words + j, own_tables, choices + first_slot
+                y = self.destination(row, item, j)
+                self.add_task(crew, TaskOperands(*sources, y, code.index(4 * self.width), skew))
 
             if not self.static:
                 crew.sweep(self.together * self.slots, note_choice, 1)
@@ -207,14 +224,14 @@ class PackedKernel(MapKernel):
                 scaled = [[component[coordinate] for component in components] for coordinate in coordinates]
                 self.store_coset(scaled, table + 4 * coset * self.entry_stride)
 
-        name = f"icosian_table_{self.components}"
+        name = f"table_{self.kind}"
         machine.sweep(self.slots, lambda slot, _: machine.code.outlined(name, build_table, *locate(slot)), 1)
 
     def store_coset(self, scaled: list[list[Value]], entries: Memory) -> None:
         """Stores a coset's four table entries, and their negatives `TABLE_SIZE` entries later."""
         for unit, (w, x, y, z) in enumerate(_coset_entries(scaled)):
             pairs = [w + (x << 16), y + (z << 16)] if self.components > 1 else [w]
-            bias = entries.code.constant(ENTRY_BIAS)
+            bias = entries.code.constant(entry_bias(self.alphabet))
             positive, negative = [bias + pair for pair in pairs], [bias - pair for pair in pairs]
             for entry, words in ((unit, positive), (unit + TABLE_SIZE, negative)):
                 (entries + entry * self.entry_stride).of(32).store(0, joined(words), aligned=True)
@@ -226,29 +243,35 @@ class PackedKernel(MapKernel):
             own = TaskOperands(*parameters)
             self.add_terms(Machine(own.y.code), own)
 
-        machine.code.outlined(f"icosian_{'static' if self.static else 'dynamic'}_{self.components}", body, *operands)
+        machine.code.outlined(f"sum_{self.kind}", body, *operands)
 
     def add_terms(self, machine: Machine, operands: TaskOperands) -> None:
         """Sums one output's share of one task."""
-        weights, tables = operands.weights, operands.tables.of(8)
-        slots, pairs = self.slots // self.shares, divided_up(self.components, 2)
+        weights, slots, pairs = operands.weights, self.slots // self.shares, divided_up(self.components, 2)
         if self.static:
             fours = [weights.load(operands.weight_stride.times(n), 4, aligned=True) for n in range(slots // 4)]
-            blocks = [(four.lane(lane), tables) for four in fours for lane in range(4)]
+            words = [four.lane(lane) for four in fours for lane in range(4)]
         else:
-            blocks = [(weights.load(operands.choices.load(k)), tables + k * self.slot_stride) for k in range(slots)]
-        totals = sum_blocks(machine.code, (_read_block(word, table, pairs) for word, table in blocks), slots, pairs)
-        self.deliver(machine, totals[: self.components], operands.y)
+            words = [weights.load(operands.choices.load(k)) for k in range(slots)]
+        blocks = (self._read_block(word, operands, k, pairs) for k, word in enumerate(words))
+        self.deliver(machine, sum_blocks(machine.code, blocks, slots, pairs)[: self.components], operands.y)
+
+    def _read_block(self, word: Value, operands: TaskOperands, k: int, pairs: int) -> BlockTerms:
+        """The k-th block of an output's share."""
+        high, low = word.has_bit(_MANTISSA_AT + 1), word.has_bit(_MANTISSA_AT)
+        shift, negative = (word & _EXPONENT_MASK) + self.alphabet.shifts[-1], word >> _SIGN_BIT
+        unit = _log2(_ENTRY_BYTES if self.offsets_in_words else self.entry_stride)
+        fields = _ENTRY_FIELDS[self.alphabet.terms]
+        offsets = [(word >> (start - unit)) & (((1 << width) - 1) << unit) for start, width in fields]
+        table = operands.tables.of(8)
+        if self.skewed and not self.offsets_in_words:
+            offsets = [offset | (operands.skew ^ (k * self.slot_stride)) for offset in offsets]
+        elif not (self.static and self.offsets_in_words):
+            table += k * self.slot_stride
+        entries = [(table + offset).of(32).load(0, pairs, aligned=True) for offset in offsets]
+        products = (self.alphabet.weighted([entry.lane(n) for entry in entries]) for n in range(pairs))
+        return BlockTerms(shifted_terms(products, shift, negative), high, low)
 
     def deliver(self, machine: Machine, totals: list[Value], y: Memory) -> None:
         for c, total in enumerate(totals):
             machine.accumulate(y + c, total)
-
-
-def _read_block(word: Value, table: Memory, pairs: int) -> BlockTerms:
-    high, low = word.has_bit(_UPPER_HALF + 1), word.has_bit(_UPPER_HALF)
-    shift, negative = (word & _EXPONENT_MASK) + 2, word >> _SIGN_BIT
-    offsets = (word >> _UPPER_HALF) & _FIRST_OFFSET_MASK, word & _SECOND_OFFSET_MASK
-    v1, v2 = ((table + offset).of(32).load(0, pairs, aligned=True) for offset in offsets)
-    products = ((v1.lane(n) << 2) + v2.lane(n) for n in range(pairs))
-    return BlockTerms(shifted_terms(products, shift, negative), high, low)

@@ -9,12 +9,18 @@ from typing import NamedTuple
 
 from icosa.backends.codegen.code import Code, Value
 from icosa.backends.kernels.maps import BIAS, divided_up
+from icosa.geometry.icosian.alphabet import Alphabet
 from icosa.ir.encodings import mantissa
 from icosa.ir.encodings.kernel import RUN
 
 _BOTH = 0x10001  # a one in each half
-ENTRY_BIAS = (7 << 9) * _BOTH  # keeps the halves of a table entry positive, and survives the longest shift whole
-PRODUCT_BIAS = 5 * ENTRY_BIAS  # what that bias adds to 4 V1 + V2
+PRODUCT_BIAS = BIAS * _BOTH  # keeps the halves of a block's product positive, and survives the longest shift whole
+
+
+def entry_bias(alphabet: Alphabet) -> int:
+    """What each table entry must carry, modulo 2^32, so that a block's weighted sum of them carries `PRODUCT_BIAS`."""
+    weight: int = alphabet.weighted([1] * alphabet.terms)
+    return PRODUCT_BIAS * pow(weight, -1, 1 << 32) % (1 << 32)
 
 
 class BlockTerms(NamedTuple):

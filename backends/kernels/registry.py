@@ -14,14 +14,16 @@ type MakeKernel = Callable[[Node, int], MapKernel]  # given a map, and how many 
 
 PORTABLE = "portable"  # every op has a kernel of this family, which serves the families that have none of their own
 
+_TABLE_KERNELS: dict[str, MakeKernel] = {  # each serves blocks of any number of terms
+    PORTABLE: lambda node, _: PackedKernel(node),
+    "avx512": avx512_kernel,
+    "avx2": Avx2Kernel,
+    "neon": NeonKernel,
+    "cuda": lambda node, _: cuda_kernel(node),
+}
 KERNELS: dict[str, dict[str, MakeKernel]] = {
-    "icosian_map": {
-        PORTABLE: lambda node, _: PackedKernel(node),
-        "avx512": avx512_kernel,
-        "avx2": Avx2Kernel,
-        "neon": NeonKernel,
-        "cuda": lambda node, _: cuda_kernel(node),
-    },
+    "icosian_map": _TABLE_KERNELS,
+    "triple_map": _TABLE_KERNELS,
     "cayley_map": {PORTABLE: lambda node, _: CayleyKernel(node)},
 }
 

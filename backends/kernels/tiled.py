@@ -19,6 +19,7 @@ import numpy as np
 from icosa.backends.codegen.code import Code, Memory, Value, Variable, joined
 from icosa.backends.codegen.machine import Machine
 from icosa.backends.kernels.maps import BIAS, AddConstant, MapKernel, Tile, divided_up, rounded_up
+from icosa.geometry.icosian.snap import row_slices
 from icosa.ir.encodings import kernel, mantissa
 from icosa.ir.encodings.kernel import RUN
 from icosa.ir.graph import Node
@@ -38,7 +39,7 @@ def _threes(planes: list[Memory]) -> list[list[Memory]]:
 class TiledKernel(MapKernel):
     lanes: ClassVar[int]  # outputs in a vector, one to a 16-bit lane
     table_size: ClassVar[int]  # 16-bit words
-    record_size: ClassVar[int]  # bytes of weights for one vector and one input
+    record_sizes: ClassVar[dict[int, int]]  # bytes of weights for one vector and one input, by the terms in a block
 
     @abstractmethod
     def pack(self, codes: Array) -> Array:
@@ -58,6 +59,7 @@ class TiledKernel(MapKernel):
 
     def __init__(self, node: Node, parts: int = 1) -> None:
         super().__init__(node)
+        self.record_size = self.record_sizes[self.alphabet.terms]
         self.regroup()
         vectors, fewest_slabs = divided_up(self.width, self.lanes), divided_up(self.width, _SLAB)
         even_splits = (n for n in range(fewest_slabs, vectors + 1) if (len(self.route) * n) % parts == 0)
@@ -88,7 +90,13 @@ class TiledKernel(MapKernel):
         """Records in the order in which they are read."""
         # Widening separates even lanes from odd ones, so the first half of a vector's outputs takes the even lanes.
         shape = len(self.route), self.vectors, 2, self.lanes // 2, -1, RUN if self.static else 1
-        return self.pack(self.codes.reshape(shape).transpose(0, 4, 1, 5, 3, 2).reshape(-1, self.lanes))
+        in_order = self.codes.reshape(shape).transpose(0, 4, 1, 5, 3, 2)
+        records = np.empty((*in_order.shape[:4], self.record_size), np.uint8)
+        for groups in row_slices(len(in_order), in_order[0].size):
+            for runs in row_slices(in_order.shape[1], in_order[groups, 0].size):
+                own = records[groups, runs]
+                own[:] = self.pack(in_order[groups, runs].reshape(-1, self.lanes)).reshape(own.shape)
+        return records
 
     @staticmethod
     def byte_order(code: Code, order: list[int]) -> Value:
@@ -148,7 +156,7 @@ class TiledKernel(MapKernel):
         results = [row.y + first.times(group_size) for row in tile.rows]
         counts = stop - first, *map(code.index, (self.runs, group_size, group_bytes))
         # Maps share their inner loops, which keeps those in the instruction cache.
-        name = f"{type(self).__name__}_{'static' if self.static else 'dynamic'}_{self.components}"
+        name = f"{type(self).__name__}_{self.kind}"
         name += f"_{count}_rows" if count > 1 else ""
         code.outlined(name, partial(self._loops, count), weights, routes, offsets, tables, *results, *planes, *counts)
 

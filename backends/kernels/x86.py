@@ -1,12 +1,14 @@
 """Table reads on x86: word permutes on AVX-512, byte shuffles on AVX2."""
 
+from collections.abc import Sequence
+from typing import ClassVar
+
 import numpy as np
 
 from icosa.backends.codegen.code import Code, Memory, Value, joined
 from icosa.backends.codegen.machine import Machine
 from icosa.backends.kernels.maps import MapKernel, bit_fields
 from icosa.backends.kernels.tiled import TiledKernel
-from icosa.geometry.icosian.alphabet import BITS
 from icosa.ir.encodings import kernel
 from icosa.ir.graph import Node
 from icosa.ir.types import Array
@@ -54,22 +56,24 @@ class _X86Kernel(TiledKernel):
         return _shuffle_bytes(joined([plane.load(0, 8)] * (self.lanes // 8)).viewed(8), index).viewed(16)
 
 
-def _records(first: Array, second: Array, shift: Array, *masks: Array) -> Array:
-    words = bit_fields((first, 6), (second, 6), (shift, 4)).astype("<u2").view(np.uint8)
-    return np.hstack([words, *(np.packbits(bits != 0, -1, "little") for bits in masks)])
+def _records(axes: Sequence[Array], shift: Array, *masks: Array) -> Array:
+    words = bit_fields((axes[0], 6), (axes[1], 6), (shift, 4)).astype("<u2").view(np.uint8)
+    return np.hstack([words, *(np.packbits(bits != 0, -1, "little") for bits in masks), *axes[2:]])
 
 
 class Avx512Kernel(_X86Kernel):
     """Each component has its own table of 64 words, in two registers. One permute reads it for 32 blocks.
 
-    A record is 32 words (axis, axis, shift) and four 32-bit masks: 20 bits a block.
+    A record is 32 words (axis, axis, shift), and 32-bit masks for the mantissa's bits and each term's sign. That is
+    20 bits a pair. A triple's record ends with a byte for each third axis.
     """
 
-    lanes, table_size, record_size = 32, 4 * kernel.TABLE_SIZE, 80
+    lanes, table_size = 32, 4 * kernel.TABLE_SIZE
+    record_sizes: ClassVar[dict[int, int]] = {2: 80, 3: 116}
 
     def pack(self, codes: Array) -> Array:
-        first, second, negative, opposed, m, shift = kernel.decode(codes)
-        return _records(first, second, shift, negative, opposed, m & 2, m & 1)
+        axes, negative, opposed, m, shift = kernel.decode(codes, self.alphabet)
+        return _records(axes, shift, m & 2, m & 1, negative, *opposed)
 
     def store_table(self, planes: list[Memory], table: Memory) -> None:
         for start in (0, 32):
@@ -80,12 +84,16 @@ class Avx512Kernel(_X86Kernel):
     def terms(self, record: Memory, table: Memory) -> tuple[list[Value], Value, Value]:
         """Each stage is emitted for all four components before the next, which the processor overlaps better."""
         word = record.of(16).load(0, 32)
-        negative, opposed, high, low = (record.of(32).load(16 + mask).viewed(1) for mask in range(4))
-        second, shift = word.logical_shift(6), word.logical_shift(12)
+        high, low, negative, *opposed = (record.of(32).load(16 + n).viewed(1) for n in range(2 + self.alphabet.terms))
+        axes, shift = [word, word.logical_shift(6)], word.logical_shift(12)
+        if self.alphabet.terms == 3:
+            axes.append(record.load(self.record_size - 32, 32).resized(16, signed=False))
         tables = [[table.load(c * kernel.TABLE_SIZE + start, 32) for start in (0, 32)] for c in range(self.components)]
-        v1, v2 = ([_instruction("avx512.vpermi2var.hi.512", a, i, b) for a, b in tables] for i in (word, second))
-        v1, v2 = [self.first_signed(record, v) << 2 for v in v1], [opposed.choose(-v, v) for v in v2]
-        terms = [term >> shift for term in [a + b for a, b in zip(v1, v2, strict=True)]]
+        first, *later = ([_instruction("avx512.vpermi2var.hi.512", a, i, b) for a, b in tables] for i in axes)
+        first = [self.first_signed(record, v) for v in first]
+        later = [[differs.choose(-v, v) for v in term] for term, differs in zip(later, opposed, strict=True)]
+        products = [self.alphabet.weighted(entries) for entries in zip(first, *later, strict=True)]
+        terms = [product >> shift for product in products]
         return [negative.choose(-term, term) for term in terms], high, low
 
     def first_signed(self, record: Memory, value: Value) -> Value:
@@ -96,25 +104,27 @@ class Avx512Kernel(_X86Kernel):
 class NarrowAvx512Kernel(Avx512Kernel):
     """For groups that would leave most of a vector empty. Each component of each output has a lane to itself.
 
-    All read the first component's table, which takes half as long to build. A fifth mask holds g1's sign in it.
+    All read the first component's table, which takes half as long to build. One more mask holds g1's sign in it.
     """
 
-    table_size, record_size = kernel.TABLE_SIZE, 84
+    table_size = kernel.TABLE_SIZE
+    record_sizes: ClassVar[dict[int, int]] = {2: 84, 3: 120}
 
     def regroup(self) -> None:
         """A code carries its lane's component above its own bits."""
-        tags = np.arange(4, dtype=np.uint32)[:, None] << BITS
+        tags = np.arange(4, dtype=np.uint32)[:, None] << self.alphabet.bits
         self.codes = (self.codes[:, None] | tags).reshape(4 * self.outputs, -1)
         self.outputs, self.components = 4 * self.outputs, 1
 
     def pack(self, codes: Array) -> Array:
-        c = codes >> BITS
-        first, second, negative, opposed, m, shift = kernel.decode(codes & ((1 << BITS) - 1))
-        negated = [kernel.COMPONENT_SIGNS[c, axis & 3] < 0 for axis in (first, second)]
-        return _records(first ^ c, second ^ c, shift, negative, opposed ^ negated[1], m & 2, m & 1, negated[0])
+        c, own_codes = np.divmod(codes, 1 << self.alphabet.bits)
+        axes, negative, opposed, m, shift = kernel.decode(own_codes, self.alphabet)
+        first, *later = (kernel.COMPONENT_SIGNS[c, axis & 3] < 0 for axis in axes)
+        entries = [axis ^ c.astype(np.uint8) for axis in axes]
+        return _records(entries, shift, m & 2, m & 1, negative, *np.bitwise_xor(opposed, later), first)
 
     def first_signed(self, record: Memory, value: Value) -> Value:
-        return record.of(32).load(20).viewed(1).choose(-value, value)
+        return record.of(32).load(18 + self.alphabet.terms).viewed(1).choose(-value, value)
 
 
 def avx512_kernel(node: Node, parts: int) -> MapKernel:
@@ -124,25 +134,63 @@ def avx512_kernel(node: Node, parts: int) -> MapKernel:
     return (NarrowAvx512Kernel if narrow else Avx512Kernel)(node, parts)
 
 
+def _swapped(reads: list[Value], index: Value) -> list[Value]:
+    """Given the bytes read for each unit, gives those of each component. Bits 5 and 6 of an index byte are its unit."""
+    for bit in (0, 1):
+        swap = (index.viewed(16) << (2 - bit)).viewed(8) < 0
+        reads = [swap.choose(reads[unit ^ (1 << bit)], reads[unit]) for unit in range(4)]
+    return reads
+
+
+def _unpacked(low: Value, high: Value, half: int) -> Value:
+    """Words from the first or the second eight bytes in each 128-bit lane of the two vectors."""
+    order = np.array([[byte, 32 + byte] for byte in (*range(8), *range(16, 24))]).ravel()
+    return low.shuffled(order + 8 * half, high).viewed(16)
+
+
+def _signed(value: Value, word: Value, bit: int = 15) -> Value:
+    """Negates the lanes whose word has this bit set. No word may be zero at and below that bit."""
+    return _instruction("avx2.psign.w", value, word << (15 - bit))
+
+
+def _shifted(value: Value, even_count: Value, odd_count: Value) -> Value:
+    """AVX2 has no shift by a different count in each 16-bit lane, so even and odd lanes are shifted as 32-bit ones."""
+    even, odd = (value.viewed(32) << 16) >> even_count, value.viewed(32) >> odd_count
+    return even.viewed(16).shuffled([i + 16 * (i & 1) for i in range(16)], odd.viewed(16))
+
+
+def _side_by_side(first: Array, second: Array) -> Array:
+    """Two sets of 16 bytes, as `_unpacked` takes them apart."""
+    return np.stack([first.reshape(-1, 2, 8), second.reshape(-1, 2, 8)], 2).reshape(-1, 32)
+
+
 class Avx2Kernel(_X86Kernel):
     """A byte shuffle has 16 entries, so it picks the coset, and two conditional swaps apply its unit.
 
-    A record is 32 index bytes, for g1 and g2 of 16 blocks, and 16 words of signs, mantissa and shift.
+    A record is 32 index bytes, for g1 and g2 of 16 blocks, and 16 words of signs, mantissa and shift. A triple's then
+    has g3's index bytes beside bytes of its signs.
     """
 
-    lanes, table_size, record_size = 16, kernel.TABLE_SIZE, 64
+    lanes, table_size = 16, kernel.TABLE_SIZE
+    record_sizes: ClassVar[dict[int, int]] = {2: 64, 3: 96}
 
     def rows_worth_sharing(self) -> int:
         """A quaternion map's twelve sums leave no registers for a second row."""
         return 2 if self.components == 1 else 1
 
     def pack(self, codes: Array) -> Array:
-        first, second, negative, opposed, m, shift = kernel.decode(codes)
-        axes = np.stack([first.reshape(-1, 2, 8), second.reshape(-1, 2, 8)], 2).reshape(-1, 32)
-        signs = _negated_components(first), _negated_components(second) ^ (15 * opposed)
+        axes, negative, opposed, m, shift = kernel.decode(codes, self.alphabet)
+        indices = [(axis >> 2) | ((axis & 3) << 5) for axis in axes]
+        signs = [
+            _negated_components(axis) ^ (np.uint8(15) * flip)
+            for axis, flip in zip(axes, [False, *opposed], strict=True)
+        ]
         # The lowest bit is always set: vpsignw would take a zero word to mean zero.
         words = bit_fields((np.ones_like(m), 1), (shift, 4), (m, 2), (negative, 1), (signs[0], 4), (signs[1], 4))
-        return np.hstack([(axes >> 2) | ((axes & 3) << 5), words.astype("<u2").view(np.uint8)])
+        parts = [_side_by_side(*indices[:2]), words.astype("<u2").view(np.uint8)]
+        if self.alphabet.terms == 3:
+            parts.append(_side_by_side(indices[2], (signs[2] << 4) | 1))
+        return np.hstack(parts)
 
     def store_table(self, planes: list[Memory], table: Memory) -> None:
         for unit in range(4):
@@ -150,30 +198,25 @@ class Avx2Kernel(_X86Kernel):
             table.store(16 * unit, entries.shuffled(np.arange(32).reshape(16, 2).T.ravel()).viewed(16))
 
     def terms(self, record: Memory, table: Memory) -> tuple[list[Value], Value, Value]:
+        def read(index: Value, byte: int) -> list[Value]:
+            return [_shuffle_bytes(joined([table.of(8).load(32 * u + 16 * byte, 16)] * 2), index) for u in range(4)]
+
         index, word = record.load(0, 32), record.of(16).load(16, 16)
-        swaps = [(index.viewed(16) << (2 - bit)).viewed(8) < 0 for bit in (0, 1)]
-        halves = []
-        for byte in (0, 1):
-            read = [_shuffle_bytes(joined([table.of(8).load(32 * u + 16 * byte, 16)] * 2), index) for u in range(4)]
-            for bit, swap in enumerate(swaps):
-                read = [swap.choose(read[u ^ (1 << bit)], read[u]) for u in range(4)]
-            halves.append(read)
-
-        def signed(value: Value, bit: int) -> Value:
-            """Negates the lanes whose word has this bit set."""
-            return _instruction("avx2.psign.w", value, word << (15 - bit))
-
-        # AVX2 has no shift by a different count in each 16-bit lane, so even and odd lanes are shifted as 32-bit ones.
-        pairs = word.viewed(32)
-        even_shift, odd_shift = ((pairs >> _SHIFT) & 15) + 16, (pairs >> (16 + _SHIFT)) & 15
-        unpack = np.array([[byte, 32 + byte] for byte in (*range(8), *range(16, 24))]).ravel()
-        terms = []
+        lows, highs = (_swapped(read(index, byte), index) for byte in (0, 1))
+        entries = []  # of each component, for each term
         for c in range(self.components):
-            v1, v2 = (halves[0][c].shuffled(unpack + start, halves[1][c]).viewed(16) for start in (0, 8))
-            both = ((signed(v1, _FIRST_SIGNS + c) if c else v1) << 2) + signed(v2, _SECOND_SIGNS + c)
-            even, odd = (both.viewed(32) << 16) >> even_shift, both.viewed(32) >> odd_shift
-            shifted = even.viewed(16).shuffled([i + 16 * (i & 1) for i in range(16)], odd.viewed(16))
-            terms.append(signed(shifted, _NEGATIVE))
+            v1, v2 = (_unpacked(lows[c], highs[c], half) for half in (0, 1))
+            entries.append([_signed(v1, word, _FIRST_SIGNS + c) if c else v1, _signed(v2, word, _SECOND_SIGNS + c)])
+        if self.alphabet.terms == 3:  # a lone term fills half a vector of bytes, so it is swapped as words
+            index = record.load(64, 32)
+            words = [_unpacked(*both, 0).viewed(8) for both in zip(read(index, 0), read(index, 1), strict=True)]
+            thirds, signs = _swapped(words, _unpacked(index, index, 0)), _unpacked(index, index, 1)
+            for c, own in enumerate(entries):
+                own.append(_signed(thirds[c].viewed(16), signs, _SECOND_SIGNS + c))
+
+        pairs = word.viewed(32)
+        counts = ((pairs >> _SHIFT) & 15) + 16, (pairs >> (16 + _SHIFT)) & 15
+        terms = [_signed(_shifted(self.alphabet.weighted(own), *counts), word, _NEGATIVE) for own in entries]
         high, low = ((word << (15 - bit)) >> 15 for bit in (_MANTISSA + 1, _MANTISSA))
         return terms, high, low
 

@@ -11,12 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from icosa.geometry.icosian import icosians
-from icosa.geometry.icosian.alphabet import MAX_SHIFT, ZERO, Blocks
-from icosa.geometry.icosian.snap import GAIN_BITS, Snap, SnappedMap, encoded, normalised
+from icosa.geometry.icosian.alphabet import MAX_SHIFT, ZERO, Alphabet
+from icosa.geometry.icosian.snap import GAIN_BITS, MapBuilder, Snap, SnappedMap, normalised, row_slices
 
 type Array = NDArray[Any]
 _PANEL = 16  # blocks whose errors are passed on in one matrix product
 _DAMPING = 0.01
+_SLICE_BLOCKS = 1 << 20  # blocks that are worked on at once, counting each scale that is tried
+_TINY = 60  # the `e` of a zero block
 
 
 def _in_weights(a: Array, b: Array, components: int) -> Array:
@@ -51,26 +53,24 @@ def least_squares(weights: Array, trained: Array, served: Array, components: int
 class _Grid:
     """Snaps within each row's range of exponents, and keeps blocks that were zero at zero."""
 
-    def __init__(self, weights: Array, snap: Snap) -> None:
-        self.snap, self.live = snap, np.asarray(weights.any(-1))
+    def __init__(self, weights: Array, snap: Snap, alphabet: Alphabet) -> None:
+        self.snap, self.alphabet, self.live = snap, alphabet, np.asarray(weights.any(-1))
         self.least = np.linalg.norm(weights, axis=-1).max(-1) * 2.0 ** (1 - MAX_SHIFT)
-        self.fields = np.zeros((4, *weights.shape[:-1]), np.int16)
+        self.fields = np.zeros((len(alphabet.widths), *weights.shape[:-1]), np.int16)
 
     def place(self, k: Any, wanted: Array) -> Array:
         """Snaps block k of every row, and gives its value."""
-        blocks = self.snap(wanted.reshape(-1, 4))
-        kept = (self.live[..., k] & (np.abs(wanted).max(-1) * 4 > self.least)).ravel()
-        blocks = Blocks(
-            np.where(kept, blocks.g1, ZERO), np.where(kept, blocks.g2, ZERO), blocks.m, np.where(kept, blocks.e, 60)
-        )
-        self.fields[..., k] = np.reshape(blocks, self.fields.shape[:-1])
-        return blocks.values().reshape(wanted.shape).astype(np.float32)
+        fields = self.snap.fields(wanted.reshape(-1, 4), self.alphabet)
+        dropped = ~(self.live[..., k] & (np.abs(wanted).max(-1) * 4 > self.least)).ravel()
+        fields[: self.alphabet.terms, dropped] = ZERO
+        fields[-1, dropped] = _TINY
+        self.fields[..., k] = fields.reshape(self.fields.shape[:-1])
+        return self.alphabet.values(list(fields)).reshape(wanted.shape).astype(np.float32)
 
 
-def _in_turn(weights: Array, hessian: Array, grid: _Grid) -> Array:
-    """`weights [g, rows, f, 4]`, snapped with error feedback."""
+def _in_turn(weights: Array, factor: Array, grid: _Grid) -> Array:
+    """`weights [g, rows, f, 4]`, snapped with error feedback. `factor` is the upper Cholesky factor of H^-1."""
     count = weights.shape[2]
-    factor = np.linalg.cholesky(np.linalg.inv(hessian)).mT.astype(np.float32)
     work = weights.reshape(*weights.shape[:2], -1).copy()
     for start in range(0, 4 * count, 4 * _PANEL):
         stop = min(start + 4 * _PANEL, 4 * count)
@@ -94,26 +94,36 @@ def _refine(weights: Array, snapped: Array, hessian: Array, grid: _Grid) -> None
         errors[..., own] = snapped[..., own] - weights[:, :, k]
 
 
-def snap_with_feedback(weights: Array, hessian: Array, snap: Snap, scales: int = 8, passes: int = 2) -> SnappedMap:
+def snap_with_feedback(
+    weights: Array, hessian: Array, snap: Snap, scales: int = 8, passes: int = 2, kind: type[SnappedMap] = SnappedMap
+) -> SnappedMap:
     """`weights [outputs, f, 4]`, in equal groups of outputs that each share one of `hessian [g, 4f, 4f]`."""
     groups, (outputs, count, _) = len(hessian), weights.shape
-    unit, exponents = normalised(weights)
     # The blocks whose inputs matter most go first, while there are many others to absorb their errors.
     order = np.argsort(-hessian.diagonal(axis1=1, axis2=2).reshape(groups, count, 4).sum(-1), kind="stable")
     columns = (4 * order[..., None] + np.arange(4)).reshape(groups, -1)
     hessian = hessian[np.arange(groups)[:, None, None], columns[:, :, None], columns[:, None]]
-    unit = np.take_along_axis(unit.reshape(groups, -1, 1, count, 4), order[:, None, None, :, None], 3)
-
+    factor = np.linalg.cholesky(np.linalg.inv(hessian)).mT.astype(np.float32)
+    hessian = hessian.astype(np.float32)
     gains = np.arange(scales) * (1 << GAIN_BITS) // scales
     factors = (1 + gains / (1 << GAIN_BITS)).astype(np.float32)
-    tried = (unit / factors[:, None, None]).reshape(groups, -1, count, 4)
-    grid, hessian32 = _Grid(tried, snap), hessian.astype(np.float32)
-    snapped = _in_turn(tried, hessian, grid)
-    for _ in range(passes):
-        _refine(tried, snapped, hessian32, grid)
-    errors = snapped - tried.reshape(snapped.shape)
-    best = (((errors @ hessian32) * errors).sum(-1).reshape(outputs, scales) * factors**2).argmin(1)
 
-    fields = grid.fields.reshape(4, outputs, scales, count)[:, np.arange(outputs), best]
-    restore = order.argsort().repeat(outputs // groups, 0)
-    return encoded(Blocks(*np.take_along_axis(fields, restore[None], 2)), exponents, gains[best])
+    builder, by_group = MapBuilder(kind, outputs, count), np.arange(outputs).reshape(groups, -1)
+    for rows in row_slices(outputs // groups, groups * scales * count, _SLICE_BLOCKS):
+        chosen = by_group[:, rows].ravel()
+        unit, exponents = normalised(weights[chosen])
+        unit = np.take_along_axis(unit.reshape(groups, -1, 1, count, 4), order[:, None, None, :, None], 3)
+        tried = (unit / factors[:, None, None]).reshape(groups, -1, count, 4)
+        grid = _Grid(tried, snap, kind.alphabet())
+        snapped = _in_turn(tried, factor, grid)
+        for _ in range(passes):
+            _refine(tried, snapped, hessian, grid)
+
+        best = np.zeros(len(chosen), int)
+        if scales > 1:
+            errors = snapped - tried.reshape(snapped.shape)
+            best = (((errors @ hessian) * errors).sum(-1).reshape(-1, scales) * factors**2).argmin(1)
+        fields = grid.fields.reshape(-1, len(chosen), scales, count)[:, np.arange(len(chosen)), best]
+        restore = order.argsort().repeat(len(chosen) // groups, 0)
+        builder.add(chosen, np.take_along_axis(fields, restore[None], 2), exponents, gains[best])
+    return builder.finished()

@@ -1,4 +1,4 @@
-"""The nearest point of the alphabet, exactly and without a search.
+"""The nearest pair, exactly and without a search.
 
 The alphabet has the symmetry of the icosians. A left product with the nearest icosian turns a quaternion next to 1, and
 there the points `1 + h/4` fall into a few orbits, each with its imaginary part towards the vertices of an icosahedron,
@@ -18,7 +18,7 @@ from icosa.geometry.icosian.alphabet import ZERO, Blocks
 type Array = NDArray[Any]
 
 
-def _best(scores: Array) -> tuple[Array, Array]:
+def best_row(scores: Array) -> tuple[Array, Array]:
     """The largest of up to 32 rows of float32 scores, and its row, which rides in the lowest bits."""
     marked = scores.view(np.int32)
     marked &= -32
@@ -27,7 +27,8 @@ def _best(scores: Array) -> tuple[Array, Array]:
     return top.view(np.float32), top & 31
 
 
-def _sign_bits(q: Array) -> Array:
+def sign_bits(q: Array) -> Array:
+    """For each column, a number whose bit r is set if row r is negative."""
     bits = q.view(np.uint32) >> 31
     bits <<= np.arange(len(q), dtype=np.uint32)[:, None]
     return np.asarray(np.bitwise_or.reduce(bits).view(np.int32))
@@ -52,7 +53,22 @@ def _roots_octant() -> tuple[Array, Array]:
 def nearest_icosian(q: Array) -> Array:
     """The index of the icosian at the smallest angle from each column of float32 `q [4, n]`."""
     corner, images = _roots_octant()
-    return np.asarray(images.take((_best(corner @ np.abs(q))[1] << 4) | _sign_bits(q)))
+    return np.asarray(images.take((best_row(corner @ np.abs(q))[1] << 4) | sign_bits(q)))
+
+
+def turned(q: Array) -> tuple[Array, Array, Array]:
+    """The nearest icosian g to each column, and the real and imaginary parts of `conj(g) (x) q`, which is next to 1."""
+    turn = nearest_icosian(q)
+    a, b, c, d = icosians.roots().T.astype(np.float32).take(turn, axis=1)
+    w, x, y, z = q
+    imaginary = np.stack([a * x - b * w - c * z + d * y, a * y + b * z - c * w - d * x, a * z - b * y + c * x - d * w])
+    return turn, a * w + b * x + c * y + d * z, imaginary
+
+
+@cache
+def padded_cayley() -> Array:
+    """The Cayley table, flat, with 128 entries in each row. The spare ones give zero."""
+    return np.pad(icosians.cayley(), ((0, 0), (0, 128 - ZERO)), constant_values=ZERO).ravel()
 
 
 class _Orbits(NamedTuple):
@@ -61,7 +77,6 @@ class _Orbits(NamedTuple):
     sizes: Array  # [orbits, 1]: squared norms
     solid: Array  # of each orbit
     members: Array  # [orbits * 64]: h, by vertex and signs
-    products: Array  # the Cayley table, flat, with the spare index
 
 
 @cache
@@ -82,14 +97,12 @@ def _orbits() -> _Orbits:
         members.append(h[images])
         solids.append(solid)
     sizes = (np.array(rows) ** 2).sum(1, keepdims=True)
-    products = np.pad(icosians.cayley(), ((0, 0), (0, 128 - ZERO)), constant_values=ZERO).ravel()
     return _Orbits(
         [vertices[solid] for solid in range(3)],
         (np.array(rows) / sizes).astype(np.float32),
         sizes.astype(np.float32),
         np.array(solids, np.int32),
         np.concatenate(members).astype(np.int32),
-        products,
     )
 
 
@@ -98,15 +111,11 @@ def nearest(q: Array, mantissa_bits: int = 2, pairs: bool = True, by_direction: 
 
     Without `pairs`, g2 is zero. `by_direction` picks the pair before its scale is rounded.
     """
-    orbits, turn = _orbits(), nearest_icosian(q)
-    a, b, c, d = icosians.roots().T.astype(np.float32).take(turn, axis=1)
-    w, x, y, z = q
-    scores = np.empty_like(q)
-    scores[0] = a * w + b * x + c * y + d * z
-    imaginary = np.stack([a * x - b * w - c * z + d * y, a * y + b * z - c * w - d * x, a * z - b * y + c * x - d * w])
+    orbits, scores = _orbits(), np.empty_like(q)
+    turn, scores[0], imaginary = turned(q)
     size, corners = np.abs(imaginary), np.zeros_like(turn)
     for solid, vertices in enumerate(orbits.vertices):
-        scores[1 + solid], corner = _best(vertices @ size)
+        scores[1 + solid], corner = best_row(vertices @ size)
         corners |= corner << (3 * solid)
 
     count, dropped = len(orbits.sizes) if pairs else 1, 23 - mantissa_bits
@@ -117,9 +126,9 @@ def nearest(q: Array, mantissa_bits: int = 2, pairs: bool = True, by_direction: 
     ideal -= used
     ideal *= used
     ideal *= orbits.sizes[:count]  # now how much of the squared norm each candidate explains
-    orbit = _best(ideal)[1]
+    orbit = best_row(ideal)[1]
     scale = scales.ravel().take(orbit * len(orbit) + np.arange(len(orbit)))
     h = orbits.members.take(
-        (orbit << 6) | (((corners >> (3 * orbits.solid.take(orbit))) & 7) << 3) | _sign_bits(imaginary)
+        (orbit << 6) | (((corners >> (3 * orbits.solid.take(orbit))) & 7) << 3) | sign_bits(imaginary)
     )
-    return Blocks(turn, orbits.products.take((turn << 7) | h), (scale >> 21) & 3, 127 - (scale >> 23))
+    return Blocks(turn, padded_cayley().take((turn << 7) | h), (scale >> 21) & 3, 127 - (scale >> 23))

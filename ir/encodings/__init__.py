@@ -3,13 +3,15 @@
 The IR's types of weights, its served map ops, their checks and their form in an artifact all derive from `ENCODINGS`.
 """
 
-from icosa.geometry.icosian.snap import SnappedMap
+from icosa.geometry.icosian.snap import SnappedMap, SnappedTriples
+from icosa.ir.encodings import cayley, kernel
 from icosa.ir.encodings.encoding import Encoding
-from icosa.ir.encodings.pair import PAIR
 
-__all__ = ["DEFAULT", "ENCODINGS", "PAIR", "encoding_of"]
+__all__ = ["DEFAULT", "ENCODINGS", "PAIR", "TRIPLE", "encoding_of"]
 
-ENCODINGS: dict[str, Encoding] = {encoding.dtype: encoding for encoding in (PAIR,)}
+PAIR = Encoding("pair", "icosian", SnappedMap, {"integer": kernel.PAIR_PRODUCT, "icosian": cayley.PRODUCT})
+TRIPLE = Encoding("triple", "triple", SnappedTriples, {"integer": kernel.TRIPLE_PRODUCT})
+ENCODINGS = {encoding.dtype: encoding for encoding in (PAIR, TRIPLE)}
 DEFAULT: Encoding = PAIR  # what the compiler snaps to
 
 

@@ -62,7 +62,12 @@ def _quaternion_map(x: Array, weights: Array, routes: Array, route: str, compone
         return one_row(x, weights, routes, route, components)
     groups = routes.shape[1]
     rows = x.reshape(-1, x.shape[2] // 4, 4)[:, routes[0]].reshape(x.shape[0] * x.shape[1], groups, -1)
-    return np.asarray(rows.swapaxes(0, 1) @ matrices(weights[0], groups)).swapaxes(0, 1).reshape(*x.shape[:2], -1)
+    if components == 1:  # the real part of `w (x) x` is `w . conj(x)`, which needs no copy of the weights
+        rows = icosians.conjugate(rows.reshape(-1, 4)).reshape(rows.shape)
+        by_group = weights[0].reshape(groups, -1, rows.shape[2]).mT
+    else:
+        by_group = matrices(weights[0], groups)
+    return np.asarray(rows.swapaxes(0, 1) @ by_group).swapaxes(0, 1).reshape(*x.shape[:2], -1)
 
 
 def _map_bounds(product: Product) -> Callable[[Ranges, Types, Attributes], Bounds]:

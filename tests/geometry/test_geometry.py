@@ -103,4 +103,4 @@ def test_points_of_the_alphabet_snap_to_themselves():
     weights[3], weights[5, ::2] = 0, 0
     snapped = snap.snap_map(weights)
     assert np.allclose(snapped.values(), weights, rtol=1e-12, atol=1e-27)
-    assert snapped.codes.max() < 1 << alphabet.BITS <= 1 << 20
+    assert snapped.codes.max() < 1 << alphabet.PAIRS.bits <= 1 << 20
