@@ -42,7 +42,7 @@ def verify_served(program: Program) -> None:
                 prove(node.op, node.inputs, node.attributes)
             elif node.dtype in ENCODINGS:
                 require(ENCODINGS[node.dtype].is_valid(node.array), "an index is not an icosian's")
-                require(all(user.op in MAPS for user in program.users[node]), "only a map may read it")
+                require(all(x.op in (*MAPS, "take") for x in program.users[node]), "only a map or a take may read it")
             else:
                 require(-(1 << 31) < node.bounds[0] <= node.bounds[1] < 1 << 31, "it does not fit 32 bits")
         except IRError as error:

@@ -8,28 +8,16 @@ from functools import cache
 
 import numpy as np
 
-from icosa.backends.exporters.onnx_builder import UINT32, Builder, Value
+from icosa.backends.exporters.onnx_builder import UINT32, Value
 from icosa.backends.exporters.onnx_writer import Writer
 from icosa.geometry.icosian import alphabet, icosians
 from icosa.ir.encodings import ENCODINGS, cayley, kernel, mantissa
 from icosa.ir.graph import Node
-from icosa.ir.types import LIMIT, Array
+from icosa.ir.types import Array
 
-_WORD_BITS = 16
 _INDICES = np.arange(alphabet.ZERO + 1)  # every icosian, and zero
 _BIAS = 1 << kernel.TABLE_LIMIT.bit_length()  # it makes an entry positive, and no term's shift rounds it
 _SCALINGS = 3  # of each input, from `kernel.scalings`
-
-
-def stored_codes(builder: Builder, codes: Array, bits: int) -> Value:
-    """`codes`, rebuilt from a 16-bit word for each block, and the bits above, packed several to an int32."""
-    words, spare_bits = builder.literal(codes.astype(np.uint16)).to(UINT32), bits - _WORD_BITS
-    places = spare_bits * np.arange(LIMIT.bit_length() // spare_bits, dtype=np.uint32)
-    padded = np.pad(codes.ravel() >> _WORD_BITS, (0, -codes.size % len(places)))
-    packed = builder.constant((padded.reshape(-1, len(places)) << places).sum(1, np.int32, keepdims=True))
-    unpacked = (packed >> builder.constant(places.astype(np.int32))) & ((1 << spare_bits) - 1)
-    upper = unpacked.reshape(-1).op("Slice", [0], [codes.size]).reshape(*codes.shape)
-    return words + (upper << _WORD_BITS)
 
 
 def _times_four(x: Value) -> Value:
@@ -47,7 +35,7 @@ class _Map:
         self.rows, self.blocks = node.shape[0], node.inputs[0].shape[1] // 4
         self.outputs, self.fan_in = node.weights.shape[0], node.route.shape[1]
         self.alphabet = ENCODINGS[node.weights.dtype].alphabet
-        codes = stored_codes(builder, node.weights.array.T[:, None], self.alphabet.bits)
+        codes = writer.value(node.weights).transpose(1, 0).reshape(-1, 1, self.outputs)
         *self.indices, self.m, self.e = self.alphabet.fields(codes)
         self.choices: Value | None = None  # for a dynamic route, the stored weights that each input block meets
         self.columns: Value  # the input block that each term reads

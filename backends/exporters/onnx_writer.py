@@ -9,17 +9,30 @@ from typing import Any
 
 import numpy as np
 
-from icosa.backends.exporters.onnx_builder import FLOAT, INT32, INT64, Value
+from icosa.backends.exporters.onnx_builder import FLOAT, INT32, INT64, UINT32, Builder, Value
+from icosa.ir.encodings import ENCODINGS
 from icosa.ir.graph import Node, Program, ancestors, fold
-from icosa.ir.types import F32
+from icosa.ir.types import F32, LIMIT, Array
 
 type Form = Callable[[Writer, Node], Value]  # emits one node, and gives its value as `[batch, *shape]`
 
 _INT32_LIMIT = (1 << 31) - 1
+_WORD_BITS = 16
 
 
 def element_type(node: Node) -> int:
     return FLOAT if node.dtype == F32 else INT32
+
+
+def _stored_codes(builder: Builder, codes: Array, bits: int) -> Value:
+    """`codes`, rebuilt from a 16-bit word for each block, and the bits above, packed several to an int32."""
+    words, spare_bits = builder.literal(codes.astype(np.uint16)).to(UINT32), bits - _WORD_BITS
+    places = spare_bits * np.arange(LIMIT.bit_length() // spare_bits, dtype=np.uint32)
+    padded = np.pad(codes.ravel() >> _WORD_BITS, (0, -codes.size % len(places)))
+    packed = builder.constant((padded.reshape(-1, len(places)) << places).sum(1, np.int32, keepdims=True))
+    unpacked = (packed >> builder.constant(places.astype(np.int32))) & ((1 << spare_bits) - 1)
+    upper = unpacked.reshape(-1).op("Slice", [0], [codes.size]).reshape(*codes.shape)
+    return words + (upper << _WORD_BITS)
 
 
 class Writer:
@@ -47,10 +60,14 @@ class Writer:
 
     def value(self, node: Node) -> Value:
         """The node as `[batch, *shape]`, or with no batch axis if it is constant."""
+        if node.dtype in ENCODINGS:
+            return _stored_codes(self.builder, node.array, ENCODINGS[node.dtype].bits)
         return self._constant(self._constants[node].array) if self.is_constant(node) else self._values[node]
 
     def batched(self, node: Node) -> Value:
         """The node as `[batch, *shape]`, even if it is constant."""
+        if node.dtype in ENCODINGS:
+            return _stored_codes(self.builder, node.array, ENCODINGS[node.dtype].bits)
         return self.spread(self.value(node), node.shape) if self.is_constant(node) else self._values[node]
 
     def aligned(self, node: Node, rank: int) -> Value:

@@ -2,13 +2,15 @@
 
 import numpy as np
 
+from icosa.ir.encodings import ENCODINGS
 from icosa.ir.ops.declaration import OTHER, Ranges, Types, declare, hull, per_sample, replaced, require
 from icosa.ir.types import I32, Array, Attributes, Bounds, Type
 
 
 def _take_type(types: Types, a: Attributes) -> Type:
     require(types[1].dtype == I32, "its index must be an integer")
-    return replaced(types[0], a["axis"], *types[1].shape)
+    table = Type(I32, types[0].shape) if types[0].dtype in ENCODINGS else types[0]
+    return replaced(table, a["axis"], *types[1].shape)
 
 
 def _take_along_type(types: Types, a: Attributes) -> Type:
@@ -27,13 +29,14 @@ def _take(x: Array, index: Array, axis: int) -> Array:
 
 def _read_bounds(ranges: Ranges, types: Types, a: Attributes) -> Bounds:
     require(ranges[1][0] >= 0 and ranges[1][1] < types[0].shape[a["axis"]], "its index may be outside the table")
-    return ranges[0]
+    return (0, (1 << ENCODINGS[types[0].dtype].bits) - 1) if types[0].dtype in ENCODINGS else ranges[0]
 
 
 def _take_along(x: Array, index: Array, axis: int) -> Array:
     return np.take_along_axis(x, index, axis + 1)
 
 
+# A take from a table of encoded weights gives their codes, as integers.
 declare("take", 2, {"axis": int}, OTHER, _take_type, _take, _read_bounds)
 declare("take_along", 2, {"axis": int}, OTHER, _take_along_type, _take_along, _read_bounds)
 
