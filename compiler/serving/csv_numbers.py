@@ -44,10 +44,10 @@ def _read(cells: Collection[str], notation: _Notation) -> dict[str, float]:
     return values
 
 
-def values_of(cells: Collection[str], delimiter: str) -> dict[str, float]:
-    """The value of each of these distinct cells."""
+def values_of(cells: Collection[str], presume_point: bool) -> dict[str, float]:
+    """The value of each of these distinct cells. With `presume_point`, only a comma in one brings doubt."""
     with_point = _read(cells, _POINT)
-    is_plain = delimiter == "," and not any("," in cell for cell in cells)
+    is_plain = presume_point and not any("," in cell for cell in cells)
     with_comma = {} if is_plain else _read(cells, _COMMA)
     longest = max(with_point, with_comma, key=len)
     if len(longest) < len(cells):

@@ -17,6 +17,7 @@ from icosa.serving.csv_numbers import CellError, is_number, values_of
 
 LABEL_NAMES = ("label", "labels", "target", "class")
 _DELIMITERS = "\t;|, "  # the last two also occur inside numbers
+_ONE_COLUMN = "\0"  # a delimiter that splits nothing
 _SAMPLED_ROWS = 100
 type _Lines = dict[int, list[str]]  # the cells of each row, under its line number
 
@@ -36,7 +37,7 @@ class Table:
         """The values `[rows, columns]`."""
         cells = [row[column] for row in self.rows.values() for column in columns]
         try:
-            values = values_of(dict.fromkeys(cells), self.delimiter)
+            values = values_of(dict.fromkeys(cells), self.delimiter in (",", _ONE_COLUMN))
         except CellError as fault:
             row, place = divmod(cells.index(fault.cell), len(columns))
             where = f"line {list(self.rows)[row]}, column {self.title(columns[place])}"
@@ -62,9 +63,10 @@ def _lines(text: str, delimiter: str, most: int | None = None) -> _Lines:
 def _delimiter(text: str) -> str:
     """The first that splits most rows."""
     for delimiter in _DELIMITERS:
-        if statistics.median_high(map(len, _lines(text, delimiter, _SAMPLED_ROWS).values() or [""])) > 1:
+        widths = list(map(len, _lines(text, delimiter, _SAMPLED_ROWS).values()))
+        if widths and statistics.median_low(widths) > 1:
             return delimiter
-    return ","
+    return _ONE_COLUMN
 
 
 def _counts_columns(cells: Sequence[str]) -> bool:
@@ -98,8 +100,11 @@ def read_table(path: files.PathLike) -> Table:
     rows = dict(itertools.islice(lines.items(), len(headings), None))
     if not rows:
         raise IcosaError(f"{path} has no row of numbers")
-    width = max(map(len, rows.values()))
-    header = next((row for row in headings if len(row) >= width), None)
+    usual = statistics.median_low(map(len, rows.values()))
+    header = next((row for row in headings if len(row) >= usual), None)
+    width = len(header) if header else max(map(len, rows.values()))
+    if line := next((line for line, row in rows.items() if len(row) > width), None):
+        raise IcosaError(f"{path}, line {line} has {len(rows[line])} cells, and the header has {width}")
     if header is None:
         _refuse_numbered_header(path, rows)
     for row in rows.values():

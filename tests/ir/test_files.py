@@ -78,7 +78,7 @@ REFUSED = {
     "body.0.bias are missing": pickled(lambda w: without(w, "body.0.bias")),
     "no place for the weights extra": pickled(lambda w: w | {"extra": torch.ones(1)}),
     "differ in the file": pickled(lambda w: w | {"head.weight": torch.ones(8, 8)}),
-    "could run code": pickled(lambda w: Tied()),
+    "holds test_files.Tied, .* could run code": pickled(lambda w: Tied()),
     "shard model-1.safetensors is missing": lambda weights, folder: sharded(weights, folder, missing=True),
     "Git LFS pointer": lambda weights, folder: (folder / "model.safetensors").write_text(POINTER) and folder,
 }
