@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from icosa.ir import build
-from icosa.ir.graph import Node, make
+from icosa.ir.graph import Node, constant, make
 from icosa.lowering.scaled import SMALLEST, UNKNOWN, WIDTH, Scaled, offset, select, shifted_down
 
 _FLOAT_BITS = 24  # of float32's significand
@@ -19,6 +19,8 @@ def _as_float32(m: Node) -> Node:
 
 def _order_key(x: Scaled) -> Node:
     """The bits of the nearest float32's magnitude, with its sign. They are in the same order as the values."""
+    if x.origin and (x.origin.source.m.data is not None or x.origin.source.m.size <= x.m.size):
+        return x.origin.move(_order_key(x.origin.source))  # once for a table, rather than for each read of it
     x = x.normal
     octave = offset(x.e, -_LEAST_EXPONENT)
     significand = _as_float32(shifted_down(abs(x.m), -octave))
@@ -69,6 +71,15 @@ def largest(x: Scaled, axes: Sequence[int]) -> Scaled:
 def floor(x: Scaled) -> Scaled:
     m, e = _as_float32(x.normal.m), offset(x.normal.e, _SPARE_BITS)
     return Scaled(shifted_down(m, -e), build.maximum(e, 0), UNKNOWN)
+
+
+def rounded(x: Scaled) -> Scaled:
+    """The nearest whole numbers, with ties to even."""
+    m, e = _as_float32(x.normal.m), offset(x.normal.e, _SPARE_BITS)
+    shift = build.clamp(-e, 0, _FLOAT_BITS + 2)
+    almost_half = (constant(1) << shift) - 1  # of a unit, for the doubled mantissa
+    whole = ((m << 1) + almost_half + ((m >> shift) & 1)) >> (shift + 1)
+    return Scaled(whole, build.maximum(e, 0), UNKNOWN)
 
 
 def truncated(x: Scaled, limit: int) -> Node:

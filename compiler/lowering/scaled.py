@@ -6,8 +6,9 @@ ranges, so no input can saturate this arithmetic.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -46,6 +47,13 @@ def shifted_to_nearest(x: Node, bits: Node) -> Node:
     return build.select(bits, rounded_shift(shifted_down(x, bits - 1), 1), x)
 
 
+class Origin(NamedTuple):
+    """A value whose elements were moved, and the op that moved them."""
+
+    source: Scaled
+    move: Callable[[Node], Node]
+
+
 @dataclass(eq=False)
 class Scaled:
     """The values `m * 2^e`, where `e` broadcasts against `m`. `slack` counts the unused high bits of `m`.
@@ -62,6 +70,7 @@ class Scaled:
     slack: int
     rough: bool = False
     values: Array | None = None  # of a constant
+    origin: Origin | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         if len(self.e.shape) > len(self.m.shape):
@@ -113,7 +122,9 @@ class Scaled:
         if m.size > 2 * self.m.size and self.slack and not self.rough:  # once, rather than for each copy
             return self.normal.moved(move)
         e = self.e if self.e.size == 1 else move(build.broadcast(self.e, self.m.shape))
-        return Scaled(m, e, self.slack, self.rough)
+        result = Scaled(m, e, self.slack, self.rough)
+        result.origin = Origin(self, move)
+        return result
 
     def aligned(self, axes: Sequence[int], shift: Callable[[Node, Node], Node] = shifted_down) -> Scaled:
         """The same values with one exponent along `axes`, which costs the smaller ones their low bits."""

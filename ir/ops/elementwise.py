@@ -117,5 +117,5 @@ _elementwise("to_int", 1, lambda x: x.astype(np.int64), takes=F32, gives=I32)
 _elementwise("sigmoid", 1, _sigmoid, takes=F32)
 _elementwise("softplus", 1, lambda x: np.logaddexp(0, x), takes=F32)
 _elementwise("erf", 1, np.vectorize(math.erf, otypes=[float]), takes=F32)
-for _name in ("floor", "sqrt", "exp", "log", "tanh", "sin", "cos", "atan", "asinh"):
-    _elementwise(_name, 1, getattr(np, _name), takes=F32)
+for _name in ("floor", "round", "sqrt", "exp", "log", "tanh", "sin", "cos", "atan", "asinh"):
+    _elementwise(_name, 1, getattr(np, _name), takes=F32)  # `round` takes a tie to the even number

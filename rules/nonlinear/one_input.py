@@ -54,7 +54,7 @@ class Chains:
                     self._curved.add(node)
                 if _is_curved(node) or not self._smooth.isdisjoint(operands):
                     self._smooth.add(node)
-                if node.op == "floor" or not self._rounded.isdisjoint(operands):
+                if node.op in ("floor", "round") or not self._rounded.isdisjoint(operands):
                     self._rounded.add(node)
 
     def only_rounds(self, end: Node) -> bool:
