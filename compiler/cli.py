@@ -7,8 +7,9 @@ import gc
 import io
 import json
 import sys
-import time
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -20,8 +21,7 @@ import icosa
 from icosa.ir.errors import IcosaError, printable
 
 if TYPE_CHECKING:
-    from rich.status import Status
-
+    from icosa.progress import Listener
     from icosa.reports.report import Report
 
 _SETTINGS: dict[str, Any] = {"no_args_is_help": True, "add_completion": False, "rich_markup_mode": None}
@@ -79,11 +79,13 @@ _TARGETS = "x86-64-v4, x86-64-v3, x86-64, aarch64, rv32i, or a GPU such as sm_90
 _COLOURS = {"error[": "bold red", "warning[": "bold yellow", "waived[": "bold cyan"}
 
 
-def _working(doing: str) -> Status:
-    """Shows progress on a terminal, and nothing elsewhere."""
-    from rich.console import Console
+@contextmanager
+def _working(doing: str) -> Iterator[Listener]:
+    from icosa.status import showing_progress
 
-    return Console(stderr=True).status(doing)
+    with showing_progress() as show:
+        show(doing)
+        yield show
 
 
 def _assignments(option: str, given: list[str] | None) -> dict[str, str]:
@@ -188,8 +190,8 @@ def compile_(
     options |= {"precision": precision} | _hints(shape, state, max_length)
     report: Report
     try:
-        with _working("starting") as status:
-            report = icosa.compile(model, output, waive=waive or (), factory=factory, progress=status.update, **options)
+        with _working("starting") as show:
+            report = icosa.compile(model, output, waive=waive or (), factory=factory, progress=show, **options)
     except RuleError as error:
         report = error.report
     print(printable(f"wrote {output}" if report.ok else f"refused: {output} was not written"), file=sys.stderr)
@@ -214,24 +216,26 @@ def ir(
     sys.stdout.write(text)
 
 
-def _generate(session: icosa.Session, prompt: str, tokens: int, seed: int | None) -> None:
-    seconds, pending, start = 0.0, prompt, time.perf_counter()
-    for text in session.stream(prompt, tokens, seed):
-        seconds += time.perf_counter() - start
-        print(printable(pending + text, keep="\n\t"), end="", flush=True)
-        pending, start = "", time.perf_counter()
-    print(printable(pending, keep="\n\t"), flush=True)
-    if seconds:
-        print(f"{tokens:,} tokens in {seconds:.3f} s: {tokens / seconds:,.0f} tokens/s", file=sys.stderr)
-
-
 @app.command(epilog='Example: icosa run model.icosa --prompt "def " --tokens 200 --seed 1')
 def run(
     artifact: ArtifactPath,
-    prompt: Annotated[str | None, Option(help="Text for a language model to continue.")] = None,
-    tokens: Annotated[int, Option(min=0, help="How many tokens to generate.")] = 200,
-    seed: Annotated[int | None, Option(help="Sample with this seed. Without one, decoding is greedy.")] = None,
-    input_: Annotated[Path | None, Option("--input", help="An .npz keyed by input name.")] = None,
+    prompt: Annotated[
+        str | None, Option(help="Text for a language model to continue, or for an encoder to read.")
+    ] = None,
+    chat: Annotated[bool, Option("--chat", help="Make the prompt a user's message, in the model's template.")] = False,
+    tokens: Annotated[
+        int | None, Option(min=0, help="The most tokens to generate. By default 200, and for a chat no limit.")
+    ] = None,
+    seed: Annotated[
+        int | None, Option(help="Sample with this seed. With no sampling option, decoding is greedy.")
+    ] = None,
+    temperature: Annotated[float | None, Option(help="Sample at this temperature. 0 is greedy.")] = None,
+    top_k: Annotated[int | None, Option(help="Sample among this many of the likeliest tokens.")] = None,
+    top_p: Annotated[float | None, Option(help="Sample among the fewest tokens that have this probability.")] = None,
+    ignore_end: Annotated[bool, Option("--ignore-end", help="Go on past the model's end token.")] = False,
+    input_: Annotated[
+        Path | None, Option("--input", help="An .npz keyed by input name, or for an encoder a text on each line.")
+    ] = None,
     output: Annotated[Path | None, Option("--output", "-o", help="The .npz to write, keyed by output name.")] = None,
     raw: Annotated[bool, Option("--raw", help="Write the served integers and their exponents.")] = False,
     backend: Backend = "cpu",
@@ -239,18 +243,19 @@ def run(
     target: CpuPath = None,
     force: Force = False,
 ) -> None:
-    """Generate text from an artifact, or run it on arrays."""
+    """Generate text from an artifact, or run it on texts or arrays."""
     from icosa.commands import outputs
-    from icosa.serving import arrays
+    from icosa.commands import run as running
 
-    if prompt is not None and not (input_ or output or raw):
-        _generate(icosa.load(artifact, backend, threads, target), prompt, tokens, seed)
-    elif prompt is None and input_ and output:
+    if (prompt is None) == (input_ is None):
+        raise IcosaError(running.USAGE)
+    if output:
         outputs.check_place(output, [artifact, input_])
         outputs.check_kind(output, outputs.RESULTS, force)
-        arrays.write_npz(output, icosa.load(artifact, backend, threads, target).run(arrays.read_npz(input_), raw))
-    else:
-        raise IcosaError("give either --prompt, or both --input and --output")
+    options: dict[str, Any] = {"tokens": tokens, "seed": seed, "temperature": temperature, "top_k": top_k}
+    options |= {"top_p": top_p, "chat": chat or None, "ignore_end": ignore_end or None}
+    given = {name: value for name, value in options.items() if value is not None}
+    running.run(icosa.load(artifact, backend, threads, target), prompt, input_, output, raw, given)
 
 
 @app.command(epilog="Example: icosa parity model.icosa model.onnx --data rows.npz")

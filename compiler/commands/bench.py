@@ -64,12 +64,13 @@ def _random(port: Port, rng: np.random.Generator, calls: int) -> Array:
 def _tokens_per_second(session: Session, streams: int, seconds: float) -> float:
     """Sampled where the model allows it, since greedy text soon repeats and then reads only cached rows."""
     seed, tokens = 0 if session.interface.gives_weights else None, 1
+    most = (session.interface.longest or 1 << 62) - 1
 
     def generate() -> None:
-        session.generate([[0]] * streams, tokens, seed)
+        session.generate([[0]] * streams, tokens, seed, ignore_end=True)
 
-    while np.median(_times(generate, 0)) < _SHORTEST_RUN:
-        tokens *= 4
+    while tokens < most and np.median(_times(generate, 0)) < _SHORTEST_RUN:
+        tokens = min(4 * tokens, most)
     return float(streams * tokens / np.median(_times(generate, seconds)))
 
 

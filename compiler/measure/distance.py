@@ -23,13 +23,23 @@ def finite(x: Array) -> Array:
     return x if x.dtype.kind != "f" or np.isfinite(x).all() else x.clip(-_LARGEST_FLOAT, _LARGEST_FLOAT)
 
 
-def relative_error(before: Array, after: Array) -> float:
-    """The RMS of the difference, over the RMS of `before`."""
-    before, after = finite(before).astype(np.float64), finite(after)
-    size, error = float(np.linalg.norm(before)), float(np.linalg.norm(after - before))
+def squares(before: Array, after: Array) -> Array:
+    """The sums of the squares of the difference, and of `before`. Those of several parts can be added."""
+    before = finite(before).astype(np.float64).ravel()
+    difference = finite(after).ravel() - before
+    return np.array([difference @ difference, before @ before])
+
+
+def error_of_squares(sums: Array) -> float:
+    error, size = np.sqrt(sums).tolist()
     if np.isnan(error):
         return LARGEST_ERROR
-    return min(error / size, LARGEST_ERROR) if size else float(error > 0)
+    return float(min(error / size, LARGEST_ERROR) if size else error > 0)
+
+
+def relative_error(before: Array, after: Array) -> float:
+    """The RMS of the difference, over the RMS of `before`."""
+    return error_of_squares(squares(before, after))
 
 
 def _without_masks(x: Array) -> Iterator[Array]:

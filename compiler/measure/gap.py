@@ -1,7 +1,8 @@
-"""Scores two models on the same rows, and holds the difference against a bar. No score uses a softmax."""
+"""Scores two models on the same rows, and holds the difference against a bar."""
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,61 +11,68 @@ from icosa.ir.errors import IcosaError
 from icosa.ir.ports import Interface
 from icosa.ir.types import Array
 from icosa.measure import distance
+from icosa.measure.divergence import Distributions
 from icosa.measure.kinds import Kind
 from icosa.measure.rows import Rows
 from icosa.rules.findings import Finding
 from icosa.rules.sheet import UOR_BAR
 from icosa.serving import arrays
 
-SMALLEST_PROBABILITY = 2.0**-32
 FEWEST_ROWS, FEWEST_LABELLED = 16, 100  # with fewer labels, one row is more than a point of accuracy
+_FEWEST_SAMPLES = 16  # for a standard error
+_PART_SCORES = 1 << 25  # a language model is run on this many scores at a time, or else on one stream
+_BLOCK_SCORES = 1 << 17  # scores that are worked on at a time, so that they stay in the cache
+_SAMPLE_SCORES = 1 << 22  # a language model's balanced error is taken on evenly spaced rows with at most this many
 
 
-def _row_scores(interface: Interface, output: Array, labels: Array, kind: Kind) -> tuple[dict[str, Array], str]:
-    """Each row's loss and top-1 hit, as far as the labels and the output allow, and the loss's unit."""
-    labels = arrays.as_numbers("labels", labels).astype(np.float64).ravel()
-    if not np.isfinite(labels).all():
-        raise IcosaError("the labels have a NaN or an infinite value")
+def _row_scores(output: Array, labels: Array, kind: Kind, shares: Distributions | None) -> dict[str, Array]:
+    """Each row's loss and top-1 hit, as far as the labels and the output allow. `shares` gives a loss to classes."""
     if labels.size == output.size:
         if kind != Kind.CHOICE:
-            return {"loss": (output.ravel() - labels) ** 2}, "mean squared error"
-        return {"top1": output.ravel() == labels}, ""
-    rows = output.reshape(-1, output.shape[-1])
-    if len(rows) != len(labels) or (labels % 1).any() or labels.min() < 0 or labels.max() >= rows.shape[1]:
-        raise IcosaError(
-            f"the labels must be {len(rows)} classes from 0 to {rows.shape[1] - 1}, or {output.size} target values"
-        )
-    scores = {"top1": rows.argmax(1) == labels}
-    if interface.gives_weights:
-        chosen = rows[np.arange(len(rows)), labels.astype(np.int64)] / rows.sum(1, dtype=np.float64).clip(1e-300)
-        scores["loss"] = -np.log2(chosen.clip(SMALLEST_PROBABILITY))
-    return scores, "bits per token" if interface.language else "bits"
+            return {"loss": (output.ravel() - labels) ** 2}
+        return {"top1": output.ravel() == labels}
+    scores = {"top1": output.reshape(len(labels), -1).argmax(1) == labels}
+    return scores | ({"loss": shares.bits(labels.astype(np.int64))} if shares else {})
 
 
-def _standard_error(differences: Array, steps: int, streams: int) -> float:
-    """The standard error of the mean. Steps are correlated, so with several streams each is one sample."""
-    samples = differences.reshape(steps, streams, -1).mean((0, 2)) if streams > 1 else differences
+def _checked_labels(given: Array, output: Array) -> Array:
+    labels = arrays.as_numbers("labels", given).astype(np.float64).ravel()
+    if not np.isfinite(labels).all():
+        raise IcosaError("the labels have a NaN or an infinite value")
+    classes = output.shape[-1]
+    are_classes = labels.size * classes == output.size and np.isin(labels, np.arange(classes)).all()
+    if not (are_classes or labels.size == output.size):
+        count = output.size // classes
+        raise IcosaError(f"the labels must be {count} classes from 0 to {classes - 1}, or {output.size} target values")
+    return labels
+
+
+def _standard_error(values: Array) -> float:
+    """The standard error of the mean of `[steps, streams, n]`. Steps are correlated, so each stream is one sample.
+
+    A few streams would be too few samples, so each is cut into runs of steps.
+    """
+    steps, streams, _ = values.shape
+    runs = np.array_split(values, min(steps, math.ceil(_FEWEST_SAMPLES / streams)))
+    samples = np.concatenate([run.mean((0, 2)) for run in runs]) if steps * streams > 1 else values.ravel()
     return float(samples.std(ddof=1) / np.sqrt(len(samples))) if len(samples) > 1 else 0.0
 
 
-def _score_gaps(old: Mapping[str, Array], new: Mapping[str, Array], unit: str, rows: Rows) -> dict[str, Any]:
+def _rounded(figures: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: float(f"{x:.6g}") for name, x in figures.items()}
+
+
+def _score_gap(old: Array, new: Array) -> dict[str, Any]:
     """The means of two models' row scores, and the difference between them."""
-    result: dict[str, Any] = {}
-    for score in sorted(old):
-        change = new[score].astype(np.float64) - old[score]
-        figures = {
-            "before": old[score].mean(),
-            "after": new[score].mean(),
-            "gap": change.mean(),
-            "standard_error": _standard_error(change, rows.steps, rows.streams),
-        }
-        result[score] = {name: float(f"{x:.6g}") for name, x in figures.items()}
-    if "top1" in result:
-        result["top1"]["lost"] = int((old["top1"] > new["top1"]).sum())
-        result["top1"]["gained"] = int((old["top1"] < new["top1"]).sum())
-    if "loss" in result:
-        result["loss"]["unit"] = unit
-    return result
+    change = new.astype(np.float64) - old
+    figures = {"before": old.mean(), "after": new.mean(), "gap": change.mean()}
+    return _rounded(figures | {"standard_error": _standard_error(change)})
+
+
+def _divergence_figures(divergences: Array) -> dict[str, Any]:
+    median, p99, largest = np.percentile(divergences, [50, 99, 100])
+    figures = {"mean": divergences.mean(), "standard_error": _standard_error(divergences)}
+    return _rounded(figures | {"median": median, "p99": p99, "largest": largest})
 
 
 def output_error(before: Array, after: Array, kind: Kind) -> float:
@@ -76,15 +84,6 @@ def output_error(before: Array, after: Array, kind: Kind) -> float:
     return distance.balanced_error(before.reshape(rows, -1), after.reshape(rows, -1), by_column)
 
 
-def _output_figures(before: Array, after: Array, kind: Kind, labelled: bool) -> dict[str, Any]:
-    """One output's errors. The bar limits `differs` or `balanced_rms`; with `labelled`, accuracy replaces both."""
-    is_choice = kind == Kind.CHOICE
-    figures = {} if is_choice else {"relative_rms": distance.relative_error(before, after)}
-    if not labelled:
-        figures["differs" if is_choice else "balanced_rms"] = output_error(before, after, kind)
-    return {name: round(x, 6) for name, x in figures.items()}
-
-
 def _beats_guessing(hits: Array, labels: Array) -> bool:
     """Whether the float model is right more often than the commonest label is, by two standard errors.
 
@@ -94,13 +93,13 @@ def _beats_guessing(hits: Array, labels: Array) -> bool:
     return bool(hits.mean() > commonest + 2 * math.sqrt(commonest * (1 - commonest) / labels.size))
 
 
-def _top_choices(before: Array, after: Array) -> dict[str, Any]:
-    """Top-1 agreement, and near ties: rows whose top two are within 1/20 of the best one's lead over the mean."""
-    second, best = np.moveaxis(np.partition(before, -2)[..., -2:].astype(np.float64), -1, 0)
-    close = best - second <= (best - before.mean(-1, np.float64)) / 20
-    changed = before.argmax(-1) != after.argmax(-1)
-    ties = {"rows": int(close.sum()), "changed": int((close & changed).sum())}
-    return {"top1_agreement": round(1 - float(changed.mean()), 6), "near_ties": ties}
+def _near_ties(scores: Array) -> Array:
+    """Which rows have their top two within 1/20 of the best one's lead over the mean."""
+    rows, others = np.arange(len(scores)), scores.astype(np.result_type(scores, np.float32))
+    first = others.argmax(1)
+    best = others[rows, first].astype(np.float64)
+    others[rows, first] = -np.inf
+    return np.asarray(best - others.max(1) <= (best - scores.mean(1, np.float64)) / 20)
 
 
 def _agreement(interface: Interface, before: Mapping[str, Array], after: Mapping[str, Array]) -> dict[str, float]:
@@ -112,35 +111,159 @@ def _agreement(interface: Interface, before: Mapping[str, Array], after: Mapping
     }
 
 
-def compare(
-    interface: Interface, rows: Rows, before: Mapping[str, Array], after: Mapping[str, Array], kinds: Mapping[str, Kind]
-) -> dict[str, Any]:
-    """Scores the outputs `after` against the reference outputs `before`.
+def parts(interface: Interface, rows: Rows) -> Iterator[Rows]:
+    """Cuts a language model's rows into groups of whole streams, whose scores fit in memory. Others stay whole."""
+    has_classes = rows.labels is None or rows.labels.size == rows.steps * rows.streams
+    if not (interface.language and has_classes):
+        yield rows
+        return
+    count = max(1, _PART_SCORES // (rows.steps * interface.language[1].node.size))
+    for first in range(0, rows.streams, count):
+        chosen = np.s_[:, first : first + count]
+        labels = None if rows.labels is None else rows.labels.reshape(rows.steps, -1)[chosen].ravel()
+        inputs = {name: x[chosen] for name, x in rows.inputs.items()}
+        yield replace(rows, inputs=inputs, streams=min(count, rows.streams - first), labels=labels)
 
-    `outputs` has each output's errors, and `relative_rms` is the worst of those that hold quantities.
+
+class Comparison:
+    """Scores outputs against reference outputs, a part of the rows at a time.
+
+    Of a language model it keeps a few figures a token, and a bounded sample of the scores. With `softmax`, the scores
+    of a language model, and an output named `logits`, are read as logits.
     """
-    if not interface.outputs:
-        raise IcosaError("the model gives only its next state, so no gap can be measured: give it another output")
-    for name, output in before.items():
-        if np.isnan(output).any():
-            raise IcosaError(f"the float model's output {name} has a NaN on this data")
-    before, after = ({name: distance.finite(x) for name, x in side.items()} for side in (before, after))
-    name, port = next(iter(interface.outputs.items()))
-    scores, labelled = {}, None
-    if rows.labels is not None:
-        old, unit = _row_scores(interface, before[name], rows.labels, kinds[name])
-        new, _ = _row_scores(interface, after[name], rows.labels, kinds[name])
-        scores = _score_gaps(old, new, unit, rows)
-        labelled = name if "top1" in old and _beats_guessing(old["top1"], rows.labels) else None
-    outputs = {key: _output_figures(before[key], after[key], kinds[key], key == labelled) for key in interface.outputs}
-    worst = max((x["relative_rms"] for x in outputs.values() if "relative_rms" in x), default=None)
-    result: dict[str, Any] = {"rows": rows.steps * rows.streams, "relative_rms": worst, "outputs": outputs}
-    has_classes = port.node.shape[-1:] > (1,)
-    if kinds[name] != Kind.CHOICE and has_classes:
-        result |= _top_choices(before[name], after[name])
-    if agreement := _agreement(interface, before, after):
-        result["agreement"] = agreement
-    return result | scores
+
+    def __init__(self, interface: Interface, kinds: Mapping[str, Kind], softmax: bool = False) -> None:
+        if not interface.outputs:
+            raise IcosaError("the model gives only its next state, so no gap can be measured: give it another output")
+        self._interface, self._kinds = interface, kinds
+        self._first, port = next(iter(interface.outputs.items()))
+        self._has_classes = kinds[self._first] != Kind.CHOICE and port.node.shape[-1:] > (1,)
+        is_named = bool(interface.language) or self._first == "logits"
+        self._are_logits = softmax and is_named and port.is_float and not interface.gives_weights
+        self._has_divergence = self._has_classes and (self._are_logits or (is_named and interface.gives_weights))
+        self._has_log_loss = interface.gives_weights or (self._are_logits and bool(interface.language))
+        self._loss_unit = "bits per token" if interface.language else "bits"
+        self._count = 0
+        self._columns: dict[str, list[Array]] = {}  # each figure of each row: `[steps, streams, n]` for each part
+        self._squares = {name: np.zeros(2) for name in interface.outputs}
+        self._kept: list[tuple[dict[str, Array], dict[str, Array]]] = []  # whole outputs, or a sample of their rows
+        self._stride = 1
+
+    def add(self, rows: Rows, before: Mapping[str, Array], after: Mapping[str, Array]) -> None:
+        count, names = rows.steps * rows.streams, self._interface.outputs
+        old, new = ({x: side[x].reshape(count, 1, *side[x].shape[2:]) for x in names} for side in (before, after))
+        labels = None if rows.labels is None else _checked_labels(rows.labels, old[self._first])
+        if labels is not None and labels.size == old[self._first].size:
+            self._loss_unit = "mean squared error"
+        size = max(1, _BLOCK_SCORES // old[self._first][0].size)
+        blocks = [
+            self._block_figures(
+                {name: x[block] for name, x in old.items()},
+                {name: x[block] for name, x in new.items()},
+                None if labels is None else labels.reshape(count, -1)[block].ravel(),
+            )
+            for block in (np.s_[first : first + size] for first in range(0, count, size))
+        ]
+        for key in blocks[0]:
+            column = np.concatenate([block[key] for block in blocks])
+            self._columns.setdefault(key, []).append(column.reshape(rows.steps, rows.streams, -1))
+        self._count += count
+        self._keep(old, new)
+
+    def _keep(self, old: dict[str, Array], new: dict[str, Array]) -> None:
+        def thinned(sides: tuple[dict[str, Array], ...], stride: int) -> Any:
+            return tuple({name: np.ascontiguousarray(x[::stride]) for name, x in side.items()} for side in sides)
+
+        language = self._interface.language
+        while language and self._count * language[1].node.size > _SAMPLE_SCORES * self._stride:
+            self._stride *= 2
+            self._kept = [thinned(sides, 2) for sides in self._kept]
+        self._kept.append(thinned((old, new), self._stride))
+
+    def _block_figures(self, old: dict[str, Array], new: dict[str, Array], labels: Array | None) -> dict[str, Array]:
+        """Adds a few rows to the sums of squares, and gives the figures of each one's first output."""
+        for name, output in old.items():
+            if np.isnan(output).any():
+                raise IcosaError(f"the float model's output {name} has a NaN on this data")
+            self._squares[name] += distance.squares(output, new[name])
+        kind, figures = self._kinds[self._first], {}
+        before, after = (distance.finite(x).reshape(-1, x.shape[-1]) for x in (old[self._first], new[self._first]))
+        shares: list[Any] = [None, None]
+        if self._has_divergence or (self._has_log_loss and labels is not None):
+            shares = [Distributions(x, self._are_logits) for x in (before, after)]
+        if self._has_divergence:
+            figures["kl"] = shares[0].divergence(shares[1])
+        if self._has_classes:
+            figures |= {"changed": before.argmax(1) != after.argmax(1), "close": _near_ties(before)}
+        if labels is not None:
+            figures["labels"] = labels
+            for side, output, own in zip(("before", "after"), (before, after), shares, strict=True):
+                scores = _row_scores(output, labels, kind, own if self._has_log_loss else None)
+                figures |= {f"{score} {side}": x for score, x in scores.items()}
+        return figures
+
+    def _output_figures(self, name: str, before: Array, after: Array, labelled: bool) -> dict[str, Any]:
+        """One output's errors. The bar limits `differs` or `balanced_rms`; with `labelled`, accuracy replaces both."""
+        is_choice = self._kinds[name] == Kind.CHOICE
+        figures = {} if is_choice else {"relative_rms": distance.error_of_squares(self._squares[name])}
+        if not labelled:
+            figures["differs" if is_choice else "balanced_rms"] = output_error(before, after, self._kinds[name])
+        return {key: round(x, 6) for key, x in figures.items()}
+
+    def figures(self) -> dict[str, Any]:
+        """`outputs` has each output's errors, and `relative_rms` is the worst of those that hold quantities."""
+        names = self._interface.outputs
+        columns = {key: np.concatenate(column, 1) for key, column in self._columns.items()}
+        before, after = (
+            {name: distance.finite(np.concatenate([part[name] for part in side])) for name in names}
+            for side in zip(*self._kept, strict=True)
+        )
+        is_labelled = "top1 before" in columns and _beats_guessing(columns["top1 before"], columns["labels"])
+        outputs = {
+            name: self._output_figures(name, before[name], after[name], is_labelled and name == self._first)
+            for name in names
+        }
+        worst = max((x["relative_rms"] for x in outputs.values() if "relative_rms" in x), default=None)
+        result: dict[str, Any] = {"rows": self._count, "relative_rms": worst, "outputs": outputs}
+        if self._has_classes:
+            result |= _top_choices(columns["changed"], columns["close"])
+        if self._has_divergence:
+            result["kl"] = _divergence_figures(columns["kl"])
+        if agreement := _agreement(self._interface, before, after):
+            result["agreement"] = agreement
+        return result | _label_figures(columns, self._loss_unit)
+
+
+def _top_choices(changed: Array, close: Array) -> dict[str, Any]:
+    return {
+        "top1_agreement": round(1 - float(changed.mean()), 6),
+        "top1_agreement_error": round(_standard_error(changed), 6),
+        "near_ties": {"rows": int(close.sum()), "changed": int((close & changed).sum())},
+    }
+
+
+def _label_figures(columns: Mapping[str, Array], unit: str) -> dict[str, Any]:
+    result = {}
+    if "loss before" in columns:
+        result["loss"] = _score_gap(columns["loss before"], columns["loss after"]) | {"unit": unit}
+    if "top1 before" in columns:
+        old, new = columns["top1 before"], columns["top1 after"]
+        result["top1"] = _score_gap(old, new) | {"lost": int((old > new).sum()), "gained": int((old < new).sum())}
+    return result
+
+
+def compare(
+    interface: Interface,
+    rows: Rows,
+    before: Mapping[str, Array],
+    after: Mapping[str, Array],
+    kinds: Mapping[str, Kind],
+    softmax: bool = False,
+) -> dict[str, Any]:
+    """Scores the outputs `after` against the reference outputs `before`, all at once."""
+    comparison = Comparison(interface, kinds, softmax)
+    comparison.add(rows, before, after)
+    return comparison.figures()
 
 
 def _over_uor_bar(

@@ -28,6 +28,16 @@ def unmeasured_lines(check: Mapping[str, Any] | None) -> Iterator[str]:
         yield "not checked either: no input could be made up that the model takes"
 
 
+def divergence_text(kl: Mapping[str, float]) -> str:
+    return f"{kl['mean']:.5f} +- {kl['standard_error']:.5f}"
+
+
+def agreement_text(gap: Mapping[str, Any]) -> str:
+    """Top-1 agreement, with its standard error in points, which older artifacts lack."""
+    error = gap.get("top1_agreement_error")
+    return f"{gap['top1_agreement']:.2%}" + (f" +- {100 * error:.2f}" if error and "kl" in gap else "")
+
+
 def gap_lines(gap: Mapping[str, Any]) -> Iterator[str]:
     if loss := gap.get("loss"):
         change = f"{loss['gap']:+.4f} +- {loss['standard_error']:.4f}"
@@ -35,9 +45,12 @@ def gap_lines(gap: Mapping[str, Any]) -> Iterator[str]:
     if top1 := gap.get("top1"):
         change = f"{100 * top1['gap']:+.2f} +- {100 * top1['standard_error']:.2f}"
         yield f"{change} points of top-1 accuracy ({top1['before']:.2%} -> {top1['after']:.2%})"
+    if kl := gap.get("kl"):
+        spread = f"median {kl['median']:.5f}, 99th percentile {kl['p99']:.4f}, largest {kl['largest']:.4f}"
+        yield f"KL {divergence_text(kl)} nats from the float model ({spread})"
     for name, share in gap.get("agreement", {}).items():
         yield f"{share:.2%} of {name} matches the float model"
-    agreement = f", top-1 agreement {gap['top1_agreement']:.2%}" if "top1_agreement" in gap else ""
+    agreement = f", top-1 agreement {agreement_text(gap)}" if "top1_agreement" in gap else ""
     error = "measured" if gap["relative_rms"] is None else f"relative RMS error {gap['relative_rms']:.4f}{agreement},"
     yield f"{error} on {counted(gap['rows'], 'row')}"
     for name, figures in gap.get("outputs", {}).items():

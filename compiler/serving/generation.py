@@ -1,16 +1,20 @@
-"""Generating tokens for one or many streams, in chunks short enough that Ctrl-C is soon seen."""
+"""The token loops of one or many streams, in calls short enough that Ctrl-C is soon seen."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 
 from icosa.backends.runtime.engine import RANDOM, UNDECIDED, Mode, Records, Workload, seeded_state
 from icosa.ir.types import Array
 
+type Bind = Callable[[Workload], Callable[[], None]]
+type Choose = Callable[[Array, Array], int]  # gives a token for a stream's output record and its random words
+
 _CHUNK_SECONDS = 0.05
 _CHUNK_TOKENS = 1 << 22  # the most tokens in one call, over all streams
 _GROWTH = 16
+_PROMPT_TILE = 32  # a prompt is read in multiples of this, since a decoder takes that many tokens at a time
 
 
 def start_states(records: Records, streams: int, seed: int | None) -> Array:
@@ -23,28 +27,68 @@ def start_states(records: Records, streams: int, seed: int | None) -> Array:
     return states
 
 
-def chunks(
-    execute: Callable[[Workload], None],
-    records: Records,
-    states: Array,
-    prompts: Sequence[Array],
-    tokens: int,
-    mode: Mode,
-) -> Iterator[list[Array]]:
-    """Each stream's next tokens, until all have `tokens`. A stream that is still reading its prompt gives none."""
-    sizes = np.array([len(prompt) for prompt in prompts])
-    steps, latest = (sizes - 1 + min(tokens, 1 << 62)) * bool(tokens), np.array([prompt[0] for prompt in prompts])
-    outputs, done, chunk = records.outputs.zeros(1, len(prompts)), 0, 1
-    while count := min(chunk, int(steps.max()) - done):
-        rows = records.inputs.zeros(count + 1, len(prompts))
-        rows[0, :, 0], rows[1:] = latest, UNDECIDED
-        for stream in np.flatnonzero(sizes > done + 1).tolist():
-            given = prompts[stream][done + 1 : done + count + 1]
-            rows[1 : len(given) + 1, stream, 0] = given
-        lengths, start = np.maximum(np.minimum(steps - done, count), 0).astype(np.int32), time.perf_counter()
-        execute(Workload(states, rows, outputs, lengths, mode))
+class Streams:
+    """Independent streams of a language model, whose `states` are advanced in place."""
+
+    def __init__(self, bind: Bind, records: Records, states: Array) -> None:
+        self._bind, self._records, self.states = bind, records, states
+        self._outputs = records.outputs.zeros(1, len(states))
+
+    def _run_chunk(self, rows: Array, left: Array, mode: Mode) -> int:
+        """Takes a step for all but the last of `rows`, while a stream has steps `left`. Gives the next chunk's size."""
+        count, start = len(rows) - 1, time.perf_counter()
+        self._bind(Workload(self.states, rows, self._outputs, left.clip(0, count).astype(np.int32), mode))()
         fitting = count * _CHUNK_SECONDS / max(time.perf_counter() - start, 1e-9)
-        spans = zip(np.maximum(sizes - done, 1).tolist(), lengths.tolist(), strict=True)
-        yield [rows[first : last + 1, stream, 0] for stream, (first, last) in enumerate(spans)]
-        latest, done = rows[-1, :, 0], done + count
-        chunk = max(1, int(min(fitting, _GROWTH * count, _CHUNK_TOKENS // len(prompts))))
+        return max(1, int(min(fitting, _GROWTH * count, _CHUNK_TOKENS // len(self.states))))
+
+    def read(self, prompts: Sequence[Array]) -> None:
+        """Advances each stream through its tokens. Every next token is given, so no output is computed."""
+        sizes, done, chunk = np.array([len(prompt) for prompt in prompts]), 0, _PROMPT_TILE
+        while count := min(chunk, int(sizes.max()) - done):
+            rows = self._records.inputs.zeros(count + 1, len(prompts))
+            for stream in np.flatnonzero(sizes > done).tolist():
+                given = prompts[stream][done : done + count]
+                rows[: len(given), stream, 0] = given
+            chunk = _PROMPT_TILE * max(1, self._run_chunk(rows, sizes - done, Mode.GREEDY) // _PROMPT_TILE)
+            done += count
+
+    def outputs_after(self, tokens: Array) -> Array:
+        """Advances each stream by its one token, and gives the output records."""
+        rows = self._records.inputs.zeros(1, len(tokens))
+        rows[0, :, 0] = tokens
+        self._bind(Workload(self.states, rows, self._outputs, np.ones(len(tokens), np.int32), Mode(0)))()
+        return np.asarray(self._outputs[0])
+
+    def in_chunks(self, latest: Array, counts: Array, mode: Mode) -> Iterator[list[Array]]:
+        """Each stream's next tokens after its `latest`, until it has its count. The engine chooses many in a call."""
+        done, chunk = 0, 1
+        while count := min(chunk, int(counts.max()) - done):
+            rows = self._records.inputs.zeros(count + 1, len(latest))
+            rows[0, :, 0], rows[1:] = latest, UNDECIDED
+            left = (counts - done).clip(0, count)
+            chunk = self._run_chunk(rows, left, mode)
+            yield [rows[1 : made + 1, stream, 0] for stream, made in enumerate(left.tolist())]
+            latest, done = rows[-1, :, 0], done + count
+
+    def one_by_one(
+        self, latest: Array, counts: Array, choice: Mode | Choose, ends: Collection[int]
+    ) -> Iterator[list[Array]]:
+        """The same, a token a call, so that a function can choose it, and a stream can stop at one of `ends`."""
+        rows, is_live = self._records.inputs.zeros(2, len(latest)), np.ones(len(latest), np.int32)
+        mode = choice if isinstance(choice, Mode) else Mode(0)
+        execute = self._bind(Workload(self.states, rows, self._outputs, is_live, mode))
+        given, chosen = rows[:, :, 0]
+        random = self.states[:, self._records.states.fields[RANDOM]]
+        given[:], left = latest, counts.tolist()
+        while any(left):
+            is_live[:], chosen[:] = [count > 0 for count in left], UNDECIDED
+            execute()
+            pieces = []
+            for stream, count in enumerate(left):
+                if count:
+                    if not isinstance(choice, Mode):
+                        chosen[stream] = choice(self._outputs[0, stream], random[stream])
+                    given[stream] = chosen[stream]
+                    left[stream] = 0 if int(chosen[stream]) in ends else count - 1
+                pieces.append(chosen[stream : stream + bool(count)].copy())
+            yield pieces

@@ -8,6 +8,7 @@ from icosa.backends import targets
 from icosa.backends.runtime import cache
 from icosa.backends.runtime.binary import Binary
 from icosa.backends.runtime.engine import Engine
+from icosa.backends.runtime.outline import outline
 from icosa.backends.targets import Target, nvidia
 from icosa.ir.artifact.container import Artifact
 from icosa.ir.errors import IcosaError
@@ -48,7 +49,7 @@ def audited(key: str, target: Target, build: Callable[[], Binary]) -> Binary:
 
 def audited_binary(artifact: Artifact, target: Target, threads: int = 1) -> Binary:
     target = allowed_target(artifact, target)
-    key = f"{artifact.program_hash} {threads}"
+    key = f"{outline(artifact).program_hash} {threads}"
     return audited(key, target, lambda: targets.build(artifact.program, target, threads))
 
 
@@ -87,13 +88,13 @@ def start_engine(artifact: Artifact, backend: str, threads: int = 1, target: str
         from icosa.backends.runtime.cpu import Cpu, usable_threads
 
         chosen, threads = cpu_target(target), usable_threads(threads)
-        return Cpu(artifact.program, chosen, audited_binary(artifact, chosen, threads), threads)
+        return Cpu(outline(artifact).ports, chosen, audited_binary(artifact, chosen, threads), threads)
     if backend == "cuda":
         from icosa.runtime_cuda.engine import Cuda
 
         device = _device()
         chosen = targets.gpu_target(device.architecture)
-        return Cuda(artifact.program, audited_binary(artifact, chosen), device)
+        return Cuda(outline(artifact).ports, audited_binary(artifact, chosen), device)
     from icosa.backends.runtime.reference import Reference
 
     check_backend(backend)

@@ -3,6 +3,8 @@
 import ctypes
 import math
 import numbers
+import threading
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +22,11 @@ from icosa.ir.types import Array
 from icosa.serving.machine_code import audited
 
 _COLDEST = 1e-6  # a lower temperature is taken as 0
+
+
+def allows_softmax(decisions: Collection[str]) -> bool:
+    """Whether a policy that enforces these decisions lets scores be read as logits, in sampling and in reports."""
+    return "D23" not in decisions
 
 
 @dataclass(frozen=True)
@@ -54,10 +61,10 @@ class Sampling:
 
 
 class Sampler:
-    """The reference sampler. `weights` holds each token's weight in the latest choice."""
+    """The reference sampler. `weights` holds each token's weight in the latest choice. A caller holds `busy`."""
 
     def __init__(self, scores: Scores) -> None:
-        self.scores = scores
+        self.scores, self.busy = scores, threading.RLock()
         self.weights: Array = np.zeros(scores.size, np.int32)
 
     def choose(self, values: Array, exponents: Array, settings: Settings, random: Array) -> int:

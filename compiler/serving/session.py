@@ -1,27 +1,30 @@
 """Serving an artifact. Nothing here imports torch, onnx or scipy."""
 
-import operator
 import threading
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, Unpack, overload
 
 import numpy as np
 
-from icosa.backends.runtime.engine import INVALID, Mode, Workload
+from icosa.backends.runtime.engine import INVALID, Workload
+from icosa.backends.runtime.sampling import Scores
 from icosa.ir.artifact import files
-from icosa.ir.artifact.container import STAMP_BYTES, TOKENIZER, Artifact
+from icosa.ir.artifact.container import STAMP_BYTES, Artifact
 from icosa.ir.artifact.files import PathLike
 from icosa.ir.errors import IcosaError
 from icosa.ir.ports import SATURATED, not_finite
 from icosa.ir.types import Array
-from icosa.serving import arrays, generation
+from icosa.serving import arrays, encoder
+from icosa.serving.chat import Conversation
 from icosa.serving.frames import Frame
-from icosa.serving.machine_code import start_engine
-from icosa.serving.text import Text
+from icosa.serving.language import Language, Options, Request, TextStream, are_many, check_room
+from icosa.serving.machine_code import cpu_target, start_engine
+from icosa.serving.sampler import CpuSampler, Sampler, Sampling, allows_softmax
+from icosa.serving.text import Passage, Text
 
-type Prompt = str | Sequence[int]
+type Texts = list[str] | list[Conversation]
 
 _COPIED_STATE_BYTES = 1 << 16  # `step` works on a copy of a state up to this size, and drops it if an input is bad
 
@@ -41,14 +44,18 @@ class Session:
         self._records, self._options = self._engine.records, (backend, threads, target)
         self._source, self._stamp = artifact.content or artifact, bytes((artifact.content or b"")[:STAMP_BYTES])
         self.manifest, self.interface = artifact.manifest, self._records.interface
-        self.text = Text(artifact.extras.get(TOKENIZER))
+        self.text = Text.of(artifact.extras)
         self.saturated = 0  # values clamped so far
-        self._state = self._records.states.zeros(1)
         self._frame: Frame | None = None
-        self._state_frame: Frame | None = None  # one that works on that state in place
+        self._sampler: Sampler | None = None
         self._counter = self._records.states.fields.get(SATURATED)
         self._busy = threading.RLock()
         self._vocabulary = self.interface.language[1].node.size if self.interface.language else 0
+        self._take_state(self._records.states.zeros(1))
+
+    def _take_state(self, state: Array) -> None:
+        self._state = state
+        self._state_frame: Frame | None = None  # one that works on that state in place
         if self._vocabulary:  # a bare token has a frame of its own, which works on the state in place
             self._token_frame = Frame(self._engine, 1, 1, False, self._state)
             self._token_frame.lay_out({}, stacked=False)
@@ -67,10 +74,13 @@ class Session:
             warnings.warn(f"{count} values were clamped to a table's domain or an index range", SaturationWarning, 4)
 
     def _frame_for(self, steps: int, streams: int, raw: bool, state: Array | None = None) -> Frame:
+        check_room(self._records, state, steps)
         frame = self._frame
         if frame is None or frame.key != (steps, streams, raw):
             frame = Frame(self._engine, steps, streams, raw)
             self._frame = frame if frame.small else None
+            if state is None:  # the new state is zero already, and its pages stay untouched
+                return frame
         frame.states[:] = 0 if state is None else state
         return frame
 
@@ -109,19 +119,24 @@ class Session:
             state[:] = frame.states
         return results
 
-    def run(self, inputs: Mapping[str, Any], raw: bool = False) -> dict[str, Array]:
+    def run(self, inputs: Mapping[str, Any] | str | Iterable[Passage], raw: bool = False) -> dict[str, Array]:
         """The outputs for a batch, as floats, or with `raw` as the served integers and their exponents.
 
         For a stateful model the rows are consecutive steps from zero state. If the state inputs are given too, the
         rows are independent and each `next_X` is returned. Neither touches the session's own state.
+        An encoder takes rows of any lengths up to its longest, or texts.
         """
         with self._busy:
+            if self.interface.encoder:
+                return encoder.serve(self.interface, self.text, inputs, lambda rows: self._serve(rows, raw, None))
             return self._serve(inputs, raw, None)
 
     def step(self, inputs: Any, raw: bool = False) -> dict[str, Array]:
         """Advances the session's state by one step for each row. A language model also takes a bare token."""
         with self._busy:
             if isinstance(inputs, int | np.integer) and 0 <= inputs < self._vocabulary and not raw:
+                if self.interface.longest:
+                    check_room(self._records, self._state, 1)
                 self._token[0] = int(inputs)
                 self._token_frame.execute()
                 if self._counter:
@@ -138,6 +153,7 @@ class Session:
         calls, count, stacked = arrays.as_calls(self.interface.inputs, inputs, self._engine.resident)
         if not all(isinstance(x, np.ndarray) for x in calls.values()):
             return None
+        check_room(self._records, self._state, count)
         if self._state_frame is None or self._state_frame.key != (count, 1, raw):
             self._state_frame = Frame(self._engine, count, 1, raw, self._state)
         if refused := self._state_frame.refused(calls):
@@ -169,62 +185,92 @@ class Session:
         with self._busy:
             self._state[:] = restored
 
-    def _prompt_tokens(self, prompt: Prompt, tokens: int, seed: int | None) -> Array:
-        if not self.interface.language:
-            raise IcosaError(
-                "this is not a language model: that has one token input and one output over its vocabulary"
-            )
-        if seed is not None and not self.interface.gives_weights:
-            raise IcosaError("the model's outputs can be negative, so they are scores: decode greedily, with no seed")
-        is_text = isinstance(prompt, str)
-        given = self.text.encode(str(prompt), self._vocabulary) if is_text else arrays.as_numbers("a prompt", prompt)
-        if given.ndim != 1 or not given.size or tokens < 0:
-            raise IcosaError("generating needs a prompt of at least one token, and a count that is not negative")
-        self.interface.language[0].check_integers(given)
-        return given
+    def _bind(self, call: Workload) -> Callable[[], None]:
+        work = self._engine.bind(call)
 
-    def _chunks(self, prompts: list[Array], tokens: int, seed: int | None) -> Iterator[list[Array]]:
-        """From zero state, and greedily unless there is a seed. A lone stream's state becomes the session's."""
-
-        def execute(call: Workload) -> None:
+        def execute() -> None:
             with self._busy:
-                self._engine.bind(call)()
+                work()
                 self._note_saturation(call.states)
-                if len(prompts) == 1:
-                    self._state[:] = call.states
 
-        states = generation.start_states(self._records, len(prompts), None if seed is None else operator.index(seed))
-        mode = Mode.GREEDY if seed is None else Mode.SEEDED
-        return generation.chunks(execute, self._records, states, prompts, tokens, mode)
+        return execute
 
-    def stream(self, prompt: str, tokens: int = 200, seed: int | None = None) -> Iterator[str]:
+    def _keep_state(self, state: Array) -> None:
+        """Makes `state` the session's own. A large one is taken over, since a copy would touch all of its pages."""
+        with self._busy:
+            if state.nbytes <= _COPIED_STATE_BYTES:
+                self._state[:] = state
+            else:
+                self._take_state(state)
+
+    def _sampler_for(self, scores: Scores) -> Sampler:
+        if scores.are_logits and not allows_softmax(self.manifest.get("decisions", ())):
+            raise IcosaError(
+                "the model's outputs can be negative, so they are scores, and its policy allows no softmax "
+                "to make probabilities of them: decode greedily, with no seed"
+            )
+        backend, _, target = self._options
+        if not self._sampler:
+            self._sampler = Sampler(scores) if backend == "reference" else CpuSampler(scores, cpu_target(target))
+        return self._sampler
+
+    def _language(self) -> Language:
+        return Language(self._records, self.text, self._bind, self._keep_state, self._sampler_for)
+
+    def stream(
+        self, prompt: str | Conversation, tokens: int | None = None, seed: int | None = None, **options: Unpack[Options]
+    ) -> TextStream:
         """The text that follows `prompt`, as it is generated."""
-        given = self._prompt_tokens(prompt, tokens, seed)
-        return self.text.decode(given, (chunk for (chunk,) in self._chunks([given], tokens, seed)))
+        return self._language().stream(prompt, Request.of(tokens, seed, **options))
 
     @overload
-    def generate(self, prompt: str, tokens: int = ..., seed: int | None = ...) -> str: ...
+    def generate(
+        self, prompt: str | Conversation, tokens: int | None = ..., seed: int | None = ..., **options: Unpack[Options]
+    ) -> str: ...
     @overload
-    def generate(self, prompt: list[int], tokens: int = ..., seed: int | None = ...) -> list[int]: ...
+    def generate(
+        self, prompt: list[int], tokens: int | None = ..., seed: int | None = ..., **options: Unpack[Options]
+    ) -> list[int]: ...
     @overload
-    def generate(self, prompt: list[str], tokens: int = ..., seed: int | None = ...) -> list[str]: ...
+    def generate(
+        self, prompt: Texts, tokens: int | None = ..., seed: int | None = ..., **options: Unpack[Options]
+    ) -> list[str]: ...
     @overload
-    def generate(self, prompt: list[list[int]], tokens: int = ..., seed: int | None = ...) -> list[list[int]]: ...
-    def generate(self, prompt: Any, tokens: int = 200, seed: int | None = None) -> Any:
-        """What follows `prompt`: text for text, and token numbers for token numbers.
+    def generate(
+        self, prompt: list[list[int]], tokens: int | None = ..., seed: int | None = ..., **options: Unpack[Options]
+    ) -> list[list[int]]: ...
+    def generate(
+        self, prompt: Any, tokens: int | None = None, seed: int | None = None, **options: Unpack[Options]
+    ) -> Any:
+        """What follows `prompt`: text for text or a conversation, and token numbers for token numbers.
 
-        A list of prompts is served together and gives a list. Prompt n is sampled with `seed + n`.
+        It stops after `tokens`, at an end token, or at the model's longest length. The default is 200 tokens, and for
+        a chat no limit. A list of prompts is served together and gives a list. Prompt n is sampled with `seed + n`.
         """
-        many = isinstance(prompt, list | tuple) and any(isinstance(x, str) or np.ndim(x) for x in prompt[:1])
-        prompts = list(prompt) if many else [prompt]
-        given = [self._prompt_tokens(x, tokens, seed) for x in prompts]
-        pieces = list(self._chunks(given, tokens, seed))
-        results: list[Any] = []
-        for stream, own in enumerate(prompts):
-            following = np.concatenate([np.zeros(0, np.int32), *(piece[stream] for piece in pieces)])
-            is_text = isinstance(own, str)
-            results.append("".join(self.text.decode(given[stream], [following])) if is_text else following.tolist())
+        many = are_many(prompt)
+        results = self._language().generate(prompt if many else [prompt], Request.of(tokens, seed, **options))
         return results if many else results[0]
+
+    def probabilities(
+        self,
+        tokens: int | Sequence[int],
+        *,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+    ) -> Array:
+        """Advances the session's state by a token, or several, and gives each next token's chance as an integer.
+
+        A probability is its integer over the sum of them all. They are the same on every machine and backend.
+        """
+        with self._busy:
+            return self._language().probabilities(self._state, tokens, Sampling(None, temperature, top_k, top_p))
+
+    def embed(self, texts: str | Iterable[str]) -> Array:
+        """One row for each text, pooled and normalised as the model's folder says. A lone text gives a lone row."""
+        width, passages = encoder.embedding_width(self.interface), encoder.listed(texts)
+        rows = self.run(passages)[encoder.EMBEDDING] if passages else np.zeros((0, width), np.float32)
+        return np.asarray(rows[0]) if isinstance(texts, str) else rows
 
 
 def _unpickled(content: bytes, options: tuple[str, int, str | None], state: dict[str, Array]) -> Session:
@@ -235,7 +281,7 @@ def _unpickled(content: bytes, options: tuple[str, int, str | None], state: dict
 
 def load(path: PathLike, backend: str = "cpu", threads: int = 1, target: str | None = None) -> Session:
     """Verifies an artifact and readies it on `cpu`, `cuda` or `reference`. `target` picks a narrower CPU path."""
-    return Session(Artifact.load(path), backend, threads, target)
+    return Session(Artifact.open(path), backend, threads, target)
 
 
 def describe(artifact: Artifact, size: int) -> dict[str, Any]:

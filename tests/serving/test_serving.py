@@ -6,7 +6,8 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support import Graph, assert_backends_agree, relative_error, sessions
+from support import assert_backends_agree, relative_error, sessions
+from text_models import bigram
 
 import icosa
 from icosa import nn
@@ -67,16 +68,9 @@ def test_batch_size_and_threads_change_nothing(artifact, rng, gpu):
     assert_backends_agree(artifact, feeds)
 
 
-def unigram(tmp_path, weights):
-    g = Graph()
-    model = g.save(tmp_path / "m.onnx", g.Gather(np.tile(weights, (len(weights), 1)), g.input("token", dtype=np.int64)))
-    icosa.compile(model, tmp_path / "m.icosa", policy="integer")
-    return icosa.load(tmp_path / "m.icosa")
-
-
 def test_sampling_follows_the_weights(tmp_path):
     weights = np.array([0, 1, 5, 0, 0.25, 5, 0])
-    session = unigram(tmp_path, weights)
+    session = icosa.load(bigram(tmp_path, np.tile(weights, (7, 1))))
     counts = np.bincount(session.generate([0], 200_000, seed=1), minlength=7)
     expected = 200_000 * weights / weights.sum()
     assert (np.abs(counts - expected) <= 4 * np.sqrt(expected)).all()
@@ -90,13 +84,6 @@ def test_the_generator_is_xoshiro128_plus_plus():
         draw, state = next_random(state)
         draws.append(int(draw[0]))
     assert draws == [641, 1573767, 3222811527, 3517856514]
-
-
-def test_scores_allow_only_greedy_decoding(tmp_path):
-    session = unigram(tmp_path, np.array([-1.0, -3, -0.5]))
-    assert session.generate([1], 2) == [2, 2]
-    with pytest.raises(icosa.IcosaError, match="scores"):
-        session.generate([1], 2, seed=0)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +116,7 @@ def test_code_is_cached_and_a_damaged_entry_is_rebuilt(artifact, tmp_path, monke
     monkeypatch.setattr(targets, "build", lambda *arguments: builds.append(1) or build(*arguments))
     texts = [icosa.load(artifact).generate("a", 9) for _ in range(2)]
     assert len(builds) == 1
-    (entry,) = cache.folder().iterdir()
+    entry = max(cache.folder().iterdir(), key=lambda entry: entry.stat().st_size)
     entry.write_bytes(entry.read_bytes()[:-9])
     assert [icosa.load(artifact).generate("a", 9)] * 2 == texts
     assert len(builds) == 2
