@@ -74,7 +74,8 @@ Style = Annotated[Format, Option("--format", case_sensitive=False)]
 Backend = Annotated[str, Option(help="cpu, cuda or reference.")]
 Threads = Annotated[int, Option(help="CPU threads. They share out a batch, or one stream's wide maps.")]
 CpuPath = Annotated[str | None, Option(help="A CPU path other than the fastest, such as x86-64-v3.")]
-_DATA = Option(help="Held-out rows: UTF-8 text, or an .npz keyed by input name with optional labels.")
+_ARRAYS = "An .npz keyed by input name, an .npy, a folder of .npy files, or CSV."
+_DATA = Option(help=f"Held-out rows, with optional labels. {_ARRAYS} For a text model, UTF-8 text.")
 _TARGETS = "x86-64-v4, x86-64-v3, x86-64, aarch64, rv32i, or a GPU such as sm_90."
 _COLOURS = {"error[": "bold red", "warning[": "bold yellow", "waived[": "bold cyan"}
 
@@ -233,9 +234,7 @@ def run(
     top_k: Annotated[int | None, Option(help="Sample among this many of the likeliest tokens.")] = None,
     top_p: Annotated[float | None, Option(help="Sample among the fewest tokens that have this probability.")] = None,
     ignore_end: Annotated[bool, Option("--ignore-end", help="Go on past the model's end token.")] = False,
-    input_: Annotated[
-        Path | None, Option("--input", help="An .npz keyed by input name, or for an encoder a text on each line.")
-    ] = None,
+    input_: Annotated[Path | None, Option("--input", help=f"{_ARRAYS} For an encoder, a text on each line.")] = None,
     output: Annotated[Path | None, Option("--output", "-o", help="The .npz to write, keyed by output name.")] = None,
     raw: Annotated[bool, Option("--raw", help="Write the served integers and their exponents.")] = False,
     backend: Backend = "cpu",

@@ -11,7 +11,7 @@ from icosa.ir.artifact import files
 from icosa.ir.errors import IcosaError, printable
 from icosa.ir.types import Array
 from icosa.reports.formatting import counted
-from icosa.serving import arrays
+from icosa.serving import arrays, data_files
 from icosa.serving.session import Session
 
 USAGE = "give either --prompt, or both --input and --output"
@@ -82,7 +82,7 @@ def run(
     elif is_encoder and input_.suffix.lower() != ".npz":
         inputs = files.read_text(input_).removesuffix("\n").split("\n")
     else:
-        inputs = arrays.read_npz(input_)
+        inputs = data_files.read_inputs(input_, session.interface)
     if output:
         arrays.write_npz(output, session.run(inputs, raw))
     elif isinstance(inputs, list) and not raw:

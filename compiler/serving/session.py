@@ -3,6 +3,7 @@
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack, overload
 
@@ -14,7 +15,7 @@ from icosa.ir.artifact import files
 from icosa.ir.artifact.container import STAMP_BYTES, Artifact
 from icosa.ir.artifact.files import PathLike
 from icosa.ir.errors import IcosaError
-from icosa.ir.ports import SATURATED, not_finite
+from icosa.ir.ports import SATURATED, Layout
 from icosa.ir.types import Array
 from icosa.serving import arrays, encoder
 from icosa.serving.chat import Conversation
@@ -41,9 +42,11 @@ class Session:
 
     def __init__(self, artifact: Artifact, backend: str = "cpu", threads: int = 1, target: str | None = None) -> None:
         self._engine = start_engine(artifact, backend, threads, target)
+        interface = self._engine.records.interface.laid_out(Layout.recorded(artifact.manifest))
+        self._engine.records = replace(self._engine.records, interface=interface)
         self._records, self._options = self._engine.records, (backend, threads, target)
         self._source, self._stamp = artifact.content or artifact, bytes((artifact.content or b"")[:STAMP_BYTES])
-        self.manifest, self.interface = artifact.manifest, self._records.interface
+        self.manifest, self.interface = artifact.manifest, interface
         self.text = Text.of(artifact.extras)
         self.saturated = 0  # values clamped so far
         self._frame: Frame | None = None
@@ -114,7 +117,7 @@ class Session:
             results = frame.serve(calls, stacked)
             self._checked(frame, calls)
             if given:
-                results |= {name: arrays.merged(x, stacked) for name, x in frame.next_states().items()}
+                results |= frame.following_states(stacked)
         if states and state is not None:
             state[:] = frame.states
         return results
@@ -156,8 +159,7 @@ class Session:
         check_room(self._records, self._state, count)
         if self._state_frame is None or self._state_frame.key != (count, 1, raw):
             self._state_frame = Frame(self._engine, count, 1, raw, self._state)
-        if refused := self._state_frame.refused(calls):
-            raise not_finite(refused[:1])
+        self._state_frame.check_floats(calls)
         results = self._state_frame.serve(calls, stacked)
         self._note_saturation(self._state)
         return results

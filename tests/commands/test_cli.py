@@ -108,7 +108,7 @@ def test_only_a_terminal_that_wants_colour_gets_it(run, monkeypatch, variables, 
     for name, value in (variables | {"TERM": "xterm"}).items():
         monkeypatch.setenv(name, value)
     _, out, err = run("lint softmax.onnx")
-    assert ("31m" in out, "linting" in err) == (coloured, bool(variables))
+    assert ("31m" in out, "\x1b" in err) == (coloured, False)
     assert variables or "\x1b" not in out + err
 
 
