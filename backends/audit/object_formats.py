@@ -20,14 +20,20 @@ class Contents(NamedTuple):
     loaded_bytes: int  # of code and data
 
 
+def _place(section: Any) -> tuple[int, int]:
+    """Tells sections apart. LIEF's own `==` reads both in full, which is slow for each of many relocations."""
+    return section.offset, section.size
+
+
 def _elf(file: Any) -> Contents:
     loaded = [x for x in file.sections if x.has(x.FLAGS.ALLOC) and x.type != x.TYPE.NOBITS]
     code = {
         index: CodeSection(bytes(x.content), {}) for index, x in enumerate(file.sections) if x.has(x.FLAGS.EXECINSTR)
     }
+    places = {index: _place(file.sections[index]) for index in code}
     for relocation in file.object_relocations:
         for index, section in code.items():
-            if relocation.section == file.sections[index]:
+            if relocation.has_section and _place(relocation.section) == places[index]:
                 section.reaches_code[relocation.address] = relocation.has_symbol and relocation.symbol.shndx in code
     undefined = [symbol.name for symbol in file.symbols if symbol.name and not symbol.shndx]
     return Contents(list(code.values()), undefined, sum(x.size for x in loaded))

@@ -1,7 +1,9 @@
 """The float models that the served one is compared with. Each takes and gives `[steps, streams, *shape]`."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -9,16 +11,20 @@ import onnx
 
 from icosa.frontend.tensors import WeightStore, graph_inputs, numpy_type
 from icosa.ir.errors import IcosaError, first_line
-from icosa.ir.graph import Program, evaluate, next_name
+from icosa.ir.graph import INPUT, Node, Program, next_name
 from icosa.ir.types import F32, Array, Bounds
 from icosa.measure import batches
 from icosa.measure.dependence import place_fault
+from icosa.measure.evaluation import walk
 from icosa.measure.rows import Rows
+from icosa.measure.timeline import FloatRun, Snapped
 from icosa.pipeline import Pipeline
+from icosa.progress import tracked
 
 _TRIAL_ROWS, _TRIAL_TOLERANCE = 8, 0.03  # wide enough for a module in bfloat16
 type Arrays = dict[str, Array]
 type FloatStep = Callable[[Arrays], Arrays]  # one call of a float model, over a leading axis of streams
+_LARGE_WEIGHTS = 1 << 24
 _BATCH, _VALUES = 64, 1 << 26  # the most streams, and values, at a time
 
 
@@ -32,32 +38,40 @@ def drive(program: Program, step: FloatStep, inputs: Mapping[str, Array]) -> Arr
     following = {next_name(x.name): x for x in program.states}
     results: Arrays = {}
     batch = max(1, min(_BATCH, _VALUES // sum(node.size for node in program.nodes if node.data is None)))
-    for start in range(0, streams, batch):
+    for start, t in tracked(list(product(range(0, streams, batch), range(steps))), "running the float model"):
         part, count = slice(start, start + batch), min(batch, streams - start)
-        state = {x.name: np.zeros((count, *x.shape)) for x in program.states}
-        for t in range(steps):
-            outputs = step({name: x[t, part] for name, x in inputs.items()} | state)
-            state = {x.name: outputs.pop(name) for name, x in following.items()}
-            for name, x in outputs.items():
-                if name not in results:
-                    dtype = np.int64 if x.dtype.kind in "biu" else np.float32
-                    results[name] = np.zeros((steps, streams, *x.shape[1:]), dtype)
-                with np.errstate(over="ignore"):
-                    results[name][t, part] = x
+        if not t:
+            state = {x.name: np.zeros((count, *x.shape)) for x in program.states}
+        outputs = step({name: x[t, part] for name, x in inputs.items()} | state)
+        state = {x.name: outputs.pop(name) for name, x in following.items()}
+        for name, x in outputs.items():
+            if name not in results:
+                dtype = np.int64 if x.dtype.kind in "biu" else np.float32
+                results[name] = np.zeros((steps, streams, *x.shape[1:]), dtype)
+            with np.errstate(over="ignore"):
+                results[name][t, part] = x
     return results
 
 
-def _numpy_step(program: Program, floats: type[np.floating] = np.float32) -> FloatStep:
-    numbers = (x for x in program.nodes if x.dtype == F32 and x.size == 1 and x.data is not None)
-    widened = {x: x.array[None].astype(floats) for x in numbers}
+@contextmanager
+def _explaining_bad_data() -> Iterator[None]:
+    try:
+        yield
+    except IndexError as error:
+        raise IcosaError(f"the float model fails on this data: {error}") from None
 
+
+def _numpy_step(program: Program, floats: type[np.floating] = np.float32) -> FloatStep:
     def step(feeds: Arrays) -> Arrays:
-        given = {x: feeds[x.name].astype(floats if x.dtype == F32 else np.int64) for x in program.inputs}
-        try:
-            values = evaluate(program.nodes, widened | given)
-        except IndexError as error:
-            raise IcosaError(f"the float model fails on this data: {error}") from None
-        return {name: values[x] for name, x in program.outputs.items()}
+        def value_of(node: Node, operands: list[Array]) -> Array:
+            if node.inputs:
+                return node.evaluate(operands)
+            if node.op == INPUT:
+                return feeds[node.name].astype(floats if node.dtype == F32 else np.int64)
+            return node.array[None].astype(floats) if node.dtype == F32 and node.size == 1 else node.array[None]
+
+        with _explaining_bad_data():
+            return walk(program, value_of)
 
     return step
 
@@ -93,8 +107,12 @@ def onnx_step(model: onnx.ModelProto, store: WeightStore, program: Program, batc
     return step
 
 
-def run_program(program: Program, inputs: Mapping[str, Array]) -> Arrays:
-    return drive(program, _numpy_step(program), inputs)
+def run_program(
+    program: Program, inputs: Mapping[str, Array], snaps: Mapping[Node, Snapped] | None = None, doing: str = ""
+) -> Arrays:
+    """The outputs in NumPy, with the weights of `snaps`. Progress is reported under `doing`, if that is given."""
+    with _explaining_bad_data():
+        return FloatRun(program, snaps)(inputs, doing)
 
 
 def run_onnx_runtime(pipeline: Pipeline, rows: Rows, batched: bool) -> Arrays:
@@ -107,6 +125,11 @@ def run_onnx_runtime(pipeline: Pipeline, rows: Rows, batched: bool) -> Arrays:
     except Exception as error:  # its errors share no base class
         reason = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", first_line(error))
         raise UnavailableError(re.sub(r"\S*[/\\]\S*", "...", reason)) from None  # an artifact holds no path
+
+
+def is_large(program: Program) -> bool:
+    """Whether a float program has so many weights that each further copy of them counts."""
+    return sum(node.size for node in program.nodes if node.data is not None) > _LARGE_WEIGHTS
 
 
 def named(unavailable: UnavailableError | None) -> dict[str, str]:

@@ -8,21 +8,22 @@ found by running the float model again with more noise than that arithmetic adds
 import math
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from icosa.geometry.icosian.snap import SnappedMap
-from icosa.ir.graph import INPUT, Node, Program
+from icosa.ir.graph import Node, Program
 from icosa.ir.ports import Interface, Port
 from icosa.ir.types import F32, Array
 from icosa.measure import comparators, distance, gap
 from icosa.measure.comparators import Arrays
-from icosa.measure.evaluation import walk
 from icosa.measure.kinds import Kind, output_kinds
 from icosa.measure.rows import Rows
+from icosa.measure.timeline import FloatRun, Snapped
 from icosa.pipeline import Pipeline
+from icosa.progress import say
 from icosa.rules.findings import Finding
 from icosa.serving.session import SaturationWarning, Session
 
@@ -30,10 +31,8 @@ type _Errors = dict[tuple[str, str], float]  # by output and measure
 TOLERANCE = 0.03  # the error that needs no explaining
 _FEWEST_STREAMS, _MOST_STREAMS, _VALUES = 4, 32, 1 << 21
 _STEPS, _LARGE_STEPS = 4, 2  # steps that a stateful model is run for, and a large one
-_LARGE_WEIGHTS = 1 << 24  # a model with more weights is not also loaded in ONNX Runtime
 _WIDEST_RANGE = 1 << 18  # an integer input with no narrower range of its own is kept small
 _NOISY_RUNS = 3
-_UNDEFINED = ".undefined"
 # Noise, as a share of a value, and for a map's input as a share of its row's largest.
 _FLOAT_NOISE, _OP_NOISE, _MAP_NOISE = 2.0**-21, 2.0**-9, {"integer": 2.0**-8, "icosian": 2.0**-4}
 _SUMS = ("add", "sub", "reduce_sum")
@@ -79,50 +78,40 @@ def _only(rows: Rows, streams: Array) -> Rows:
     return Rows({name: x[:, streams] for name, x in rows.inputs.items()}, rows.steps, len(streams), None)
 
 
-@dataclass
-class _FloatModel:
-    """The float program in NumPy, with the weights of `snaps` in place of its own."""
+class _FloatModel(FloatRun):
+    """The float program in NumPy. If `map_noise` is not zero, every op that the served program rounds is noisy."""
 
-    program: Program
-    snaps: Mapping[Node, SnappedMap]
-    map_noise: float = 0  # if it is not zero, every op that the served program rounds is noisy
-    rng: np.random.Generator = field(default_factory=lambda: np.random.default_rng(1))
+    def __init__(self, program: Program, snaps: Mapping[Node, Snapped], map_noise: float = 0) -> None:
+        super().__init__(program, snaps)
+        self.map_noise, self.rng = map_noise, np.random.default_rng(1)
+        self.undefined = np.zeros(0, bool)  # for each stream of the latest run, whether a NaN arose
 
     def _noise(self, x: Array, size: Any) -> Array:
         noisy = x + size * self.rng.standard_normal(x.shape, np.float32)
         return np.where(np.isfinite(noisy), noisy, x)
 
-    def _value(self, node: Node, operands: list[Array]) -> Array:
+    def _noisy_value(self, node: Node, operands: list[Array]) -> Array:
         if node.op == "quaternion_map":
             x, weights, route = operands
-            if snapped := self.snaps.get(node.weights):
-                weights = snapped.values().astype(np.float32)[None]
-            if self.map_noise:
-                x = self._noise(x, self.map_noise * np.abs(x).max(-1, keepdims=True))
-            return node.evaluate([x, weights, route])
-        y = node.evaluate(operands)
-        if not self.map_noise or node.dtype != F32 or node.rearranges or node.op in _EXACT:
+            return super().value(
+                node, [self._noise(x, self.map_noise * np.abs(x).max(-1, keepdims=True)), weights, route]
+            )
+        y = super().value(node, operands)
+        if node.rearranges or node.op in _EXACT:
             return y
         return self._noise(y, y * (_FLOAT_NOISE if node.op in _SUMS else _OP_NOISE))
 
-    def _step(self, feeds: Arrays) -> Arrays:
-        """Runs one step. The extra output `_UNDEFINED` flags each stream in which a NaN arose."""
-        undefined = np.zeros(len(next(iter(feeds.values()))), bool)
-
-        def value_of(node: Node, operands: list[Array]) -> Array:
-            if node.op == INPUT:
-                return feeds[node.name].astype(np.float32 if node.dtype == F32 else np.int64)
-            if not node.inputs:
-                return node.array[None]
-            y = self._value(node, operands)
-            if node.dtype == F32:
-                undefined[...] |= np.isnan(y).reshape(len(y), -1).any(1)
-            return y
-
-        return walk(self.program, value_of) | {_UNDEFINED: undefined}
+    def value(self, node: Node, operands: list[Array]) -> Array:
+        if not node.inputs or node.dtype != F32:
+            return super().value(node, operands)
+        y = self._noisy_value(node, operands) if self.map_noise else super().value(node, operands)
+        has_nan = np.isnan(y).reshape(len(y), -1).any(1)
+        self.undefined[self.streams] |= has_nan if len(y) == 1 else has_nan.reshape(-1, len(self.streams)).any(0)
+        return y
 
     def run(self, rows: Rows) -> Arrays:
-        return comparators.drive(self.program, self._step, rows.inputs)
+        self.undefined = np.zeros(rows.streams, bool)
+        return self(rows.inputs)
 
 
 def _serve(session: Session, rows: Rows) -> tuple[Arrays, bool]:
@@ -132,10 +121,10 @@ def _serve(session: Session, rows: Rows) -> tuple[Arrays, bool]:
         return session.advance(rows.inputs, rows.steps, rows.streams), session.saturated > earlier
 
 
-def _usable_streams(session: Session, rows: Rows, expected: Arrays) -> tuple[Array, Arrays]:
+def _usable_streams(session: Session, rows: Rows, undefined: Array) -> tuple[Array, Arrays]:
     """The streams in which the float model meets no NaN and the served one clamps nothing, and the served outputs."""
     served, clamped = _serve(session, rows)
-    streams = np.flatnonzero(~expected[_UNDEFINED].any(0))
+    streams = np.flatnonzero(~undefined)
     if clamped:
         streams = streams[[not _serve(session, _only(rows, np.array([stream])))[1] for stream in streams]]
     return streams, served
@@ -198,14 +187,15 @@ class _Checker:
 def check(pipeline: Pipeline, snaps: Mapping[Node, SnappedMap], activations: str, session: Session) -> Check:
     """Compares the machine code with the imported program, and that program with the source in ONNX Runtime."""
     checker, program = _Checker(pipeline, snaps, activations), pipeline.recognised
-    is_large = sum(node.size for node in program.nodes if node.data is not None) > _LARGE_WEIGHTS
+    is_large = comparators.is_large(program)
+    say("checking the machine code on made-up inputs")
     for recipe in _RECIPES if session.interface.inputs and program.results else ():
         rows = _rows(program, session.interface, is_large, recipe)
         try:
             expected = checker.snapped.run(rows)
         except IndexError:  # an integer input went on to index a table
             continue
-        streams, served = _usable_streams(session, rows, expected)
+        streams, served = _usable_streams(session, rows, checker.snapped.undefined)
         if len(streams) > 1:
             break
     else:

@@ -1,0 +1,52 @@
+"""The float model with other weights in its maps, or with further outputs, as parity needs it."""
+
+from collections.abc import Callable, Mapping
+
+import onnx
+
+from icosa.ir.errors import IcosaError, first_line
+from icosa.ir.graph import Node, Program
+from icosa.ir.types import Array
+from icosa.measure import comparators
+from icosa.measure.comparators import Arrays
+from icosa.measure.graft import graft
+from icosa.measure.rows import Rows
+from icosa.measure.timeline import Snapped
+from icosa.pipeline import Pipeline
+
+type Comparator = Callable[[Rows], Arrays]  # a float model, which gives its outputs for some rows
+
+
+def _grafted(pipeline: Pipeline, model: onnx.ModelProto, program: Program, snaps: Mapping[Node, Snapped]) -> Comparator:
+    source = pipeline.source
+
+    def weights(node: Node) -> Array:
+        return snaps[node].values() if node in snaps else node.array
+
+    try:
+        grafted = graft(model, program, pipeline.named, weights)
+        step = comparators.onnx_step(grafted, source.folder, program, batched=False)
+    except Exception as error:  # ONNX Runtime's errors share no base class
+        raise IcosaError(f"ONNX Runtime cannot load {source.name}: {first_line(error)}") from None
+
+    def run(rows: Rows) -> Arrays:
+        try:
+            return comparators.drive(program, step, rows.inputs)
+        except Exception as error:
+            raise IcosaError(f"ONNX Runtime cannot run {source.name}: {first_line(error)}") from None
+
+    return run
+
+
+def float_model(pipeline: Pipeline, program: Program, snaps: Mapping[Node, Snapped]) -> Comparator:
+    """The model with the weights of `snaps`, and the outputs of `program`, which is the recognised one or its probes.
+
+    That is the source's own graph in ONNX Runtime. A large model's program is run in NumPy, one map at a time.
+    """
+    model = pipeline.source.model
+    if not isinstance(model, onnx.ModelProto):
+        raise IcosaError("parity runs the float model in ONNX Runtime, so it needs the model and not its IR")
+    if comparators.is_large(program):
+        doing = "running the snapped model" if snaps else "following the float model's maps"
+        return lambda rows: comparators.run_program(program, rows.inputs, snaps, doing)
+    return _grafted(pipeline, model, program, snaps)
