@@ -82,7 +82,7 @@ def read_array(tensor: TensorProto, store: WeightStore) -> Array:
     except (ValueError, TypeError, KeyError, OSError, onnx.checker.ValidationError) as error:
         raise IcosaError(f"cannot read the weights {name}: {first_line(error)}") from None
     if (tensor.name or array.size > 1) and np.isnan(array).any():
-        raise IcosaError(f"the weights {name} contain NaN")
+        raise IcosaError(f"the weights {name} contain NaN at {np.argwhere(np.isnan(array))[0].tolist()}")
     return array
 
 

@@ -121,7 +121,7 @@ def run_onnx_runtime(pipeline: Pipeline, rows: Rows, batched: bool) -> Arrays:
     if not isinstance(source.model, onnx.ModelProto):
         raise UnavailableError("the model is IR text")
     try:
-        return drive(program, onnx_step(source.model, source.folder, program, batched), rows.inputs)
+        return drive(program, onnx_step(source.model, source.store, program, batched), rows.inputs)
     except Exception as error:  # its errors share no base class
         reason = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", first_line(error))
         raise UnavailableError(re.sub(r"\S*[/\\]\S*", "...", reason)) from None  # an artifact holds no path

@@ -25,7 +25,7 @@ def _grafted(pipeline: Pipeline, model: onnx.ModelProto, program: Program, snaps
 
     try:
         grafted = graft(model, program, pipeline.named, weights)
-        step = comparators.onnx_step(grafted, source.folder, program, batched=False)
+        step = comparators.onnx_step(grafted, source.store, program, batched=False)
     except Exception as error:  # ONNX Runtime's errors share no base class
         raise IcosaError(f"ONNX Runtime cannot load {source.name}: {first_line(error)}") from None
 

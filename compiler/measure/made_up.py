@@ -36,7 +36,20 @@ _NOISY_RUNS = 3
 # Noise, as a share of a value, and for a map's input as a share of its row's largest.
 _FLOAT_NOISE, _OP_NOISE, _MAP_NOISE = 2.0**-21, 2.0**-9, {"integer": 2.0**-8, "icosian": 2.0**-4}
 _SUMS = ("add", "sub", "reduce_sum")
-_EXACT = ("neg", "abs", "min", "max", "select", "floor", "to_float", "reduce_max", "concat", "take", "take_along")
+_EXACT = (
+    "neg",
+    "abs",
+    "min",
+    "max",
+    "select",
+    "floor",
+    "round",
+    "to_float",
+    "reduce_max",
+    "concat",
+    "take",
+    "take_along",
+)
 
 
 class _Recipe(NamedTuple):
