@@ -50,8 +50,8 @@ def _first_axes(inputs: InputAxes, states: Collection[str]) -> Iterator[Axis]:
             yield axis
 
 
-def _candidates(inputs: InputAxes, first: Axis) -> list[Batch]:
-    certain, possible = inputs.batch_with(first)
+def _candidates(inputs: InputAxes, first: Axis, states: Collection[str]) -> list[Batch]:
+    certain, possible = inputs.batch_with(first, states)
     ones = {axis.key: 1 for axis in inputs.dynamic if possible.get(axis.input) == axis.position}
     return [Batch(certain | possible, {}), Batch(certain, ones)] if possible else [Batch(certain, {})]
 
@@ -63,17 +63,17 @@ def _is_usual(first: Axis) -> bool:
 def presumed(inputs: InputAxes, states: Collection[str]) -> Batch:
     """The batch that an axis's place or name suggests."""
     first = next(filter(_is_usual, _first_axes(inputs, states)), None)
-    return _candidates(inputs, first)[0] if first else Batch({}, {})
+    return _candidates(inputs, first, states)[0] if first else Batch({}, {})
 
 
 def chosen(inputs: InputAxes, states: Collection[str], read: Reader) -> Batch:
     """The batch that the graph bears out. If none has separate rows, it is one that will be refused for that."""
     firsts: dict[frozenset[tuple[str, int]], Axis] = {}
     for first in _first_axes(inputs, states):
-        firsts.setdefault(frozenset(inputs.batch_with(first)[0].items()), first)
+        firsts.setdefault(frozenset(inputs.batch_with(first, states)[0].items()), first)
     mixed = []
     for first in firsts.values():
-        candidates = _candidates(inputs, first)
+        candidates = _candidates(inputs, first, states)
         if len(candidates) == 1 and (first.is_named_batch or (len(firsts) == 1 and _is_usual(first))):
             return candidates[0]
         verdicts = []

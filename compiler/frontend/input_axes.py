@@ -1,7 +1,7 @@
 """The dynamic axes of a model's inputs, and their sizes: from `--shape`, the data, or an axis of the same name."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import NamedTuple
 
@@ -109,7 +109,7 @@ class InputAxes:
         sizes = ",".join(str(n or "SIZE") for n in self.declared[name])
         return f"--shape {name}={sizes}"
 
-    def batch_with(self, first: Axis) -> tuple[dict[str, int], dict[str, int]]:
+    def batch_with(self, first: Axis, states: Container[str]) -> tuple[dict[str, int], dict[str, int]]:
         """If that axis is the batch: the axes that then are too, and those that only may be."""
         taken = {axis.symbol for axis in self.dynamic if axis.input == first.input and axis != first} - {""}
         others = [x for x in self.dynamic if x.input != first.input and self.fixed_size(x) in (None, 1)]
@@ -121,6 +121,6 @@ class InputAxes:
             x.input: x.position
             for x in others
             if x.input not in certain and x.symbol not in taken and counts[x.input] == 1
-            if rows is None or self._in_data.get(x, rows) == rows
+            if rows is None or x.input in states or self._in_data.get(x, rows) == rows
         }
         return {first.input: first.position} | certain, possible

@@ -118,19 +118,20 @@ class _Importer:
         scope = {value.name: x for value, x in zip(tensors.graph_inputs(graph), operands, strict=True)}
         scope |= {tensor.name: self.initialiser(tensor) for tensor in graph.initializer}
         inner = ChainMap(scope, outer) if outer else scope
-        self.nodes(graph.node, inner, opsets, located=not self.depth)
+        self.nodes(graph.node, inner, opsets, is_function=False)
         self.names = {name: x for name, x in scope.items() if isinstance(x, Node)}  # the main graph ends last
         return [self.look_up(value.name, inner) for value in graph.output]
 
-    def nodes(self, nodes: Iterable[onnx.NodeProto], scope: Scope, opsets: Opsets, located: bool) -> None:
-        """Imports nodes. One in a function or subgraph takes its parent's location, unless it has a source line."""
+    def nodes(self, nodes: Iterable[onnx.NodeProto], scope: Scope, opsets: Opsets, is_function: bool) -> None:
+        """Imports nodes. One with no source line takes its parent's location in a function, or if it has no name."""
         if self.depth >= MAX_NESTING:
             raise IcosaError(f"functions and subgraphs are nested more than {MAX_NESTING} deep")
         self.depth += 1
         try:
             for node in nodes:
                 place = locate(node, self.file)
-                with at(place if located or place.line else current_location()):
+                is_placed = place.line or self.depth == 1 or (node.name and not is_function)
+                with at(place if is_placed else current_location()):
                     self.node(node, scope, opsets)
         finally:
             self.depth -= 1
@@ -212,7 +213,7 @@ class _Importer:
         self, function: onnx.FunctionProto, call: onnx.NodeProto, operands: list[Any], opsets: Opsets
     ) -> list[Any]:
         scope = dict.fromkeys(function.input) | dict(zip(function.input, operands, strict=False))
-        self.nodes(onnx_functions.bound_body(function, call), scope, {**opsets, **_opsets(function)}, located=False)
+        self.nodes(onnx_functions.bound_body(function, call), scope, {**opsets, **_opsets(function)}, is_function=True)
         return [
             self.look_up(name if wanted else "", scope)
             for name, wanted in zip(function.output, call.output, strict=False)
