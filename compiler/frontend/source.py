@@ -95,10 +95,15 @@ class Source:
 
     @property
     def takes_tokens(self) -> bool:
-        """Whether data may be text: the first input holds integers."""
+        """Whether it has one input besides its state, of one integer a row, as a language model has."""
+        shapes = self.data_shapes
         if isinstance(self.model, Program):
-            return [x.dtype for x in self.model.inputs[:1]] == [I32]
-        return [ir_dtype(x.type.tensor_type.elem_type) for x in graph_inputs(self.model.graph)[:1]] == [I32]
+            dtypes = [x.dtype for x in self.model.inputs if x.name in shapes]
+        else:
+            dtypes = [
+                ir_dtype(x.type.tensor_type.elem_type) for x in graph_inputs(self.model.graph) if x.name in shapes
+            ]
+        return dtypes == [I32] and all(n in (None, 1) for sizes in shapes.values() for n in sizes[1:])
 
     def read(self, known: Mapping[str, Shape] | None = None) -> Imported:
         """Imports float IR for one row.

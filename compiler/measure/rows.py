@@ -12,15 +12,17 @@ import numpy as np
 from icosa.frontend.source import Source
 from icosa.ir.artifact import files
 from icosa.ir.errors import IcosaError
-from icosa.ir.ports import Interface, Layout, bad_value
+from icosa.ir.ports import TOKENS, Interface, Layout, bad_value
 from icosa.ir.types import Array, Shape
-from icosa.serving import arrays, data_files
+from icosa.serving import arrays, data_files, encoder
 from icosa.serving.arrays import LABELS
 from icosa.serving.text import Text
 
 type DataLike = files.PathLike | Mapping[str, Any]
 FEWEST_TO_CALIBRATE = 32
 WINDOW, WINDOWS = 512, 64  # text is scored on this many evenly spaced windows, each from zero state
+_MOST_SCORES, _FEWEST_WINDOWS = 1 << 28, 4  # a wide vocabulary gets fewer windows
+LINES = 256  # an encoder is scored on this many evenly spaced lines
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,8 @@ class Data:
         """Splits off a quarter to calibrate on. Too little data is all kept for evaluation."""
         if isinstance(self.content, str):
             cut = len(self.content) // 4
+            if interface.encoder:
+                cut = self.content.rfind("\n", 0, cut) + 1
             return (
                 (Data(self.content[:cut], self.text), Data(self.content[cut:], self.text))
                 if cut >= WINDOW
@@ -117,7 +121,7 @@ class Data:
 
     def rows(self, interface: Interface) -> Rows:
         if isinstance(self.content, str):
-            return _text_rows(interface, self.content, self.text)
+            return (_line_rows if interface.encoder else _text_rows)(interface, self.content, self.text)
         if not interface.outputs:
             states = ", ".join(interface.states)
             raise IcosaError(
@@ -125,7 +129,9 @@ class Data:
                 f"add {states} to the data if it is an ordinary input, or give the model another output"
             )
         interface = interface.laid_out(self.layout)
-        calls, count, _ = arrays.as_calls(interface.inputs, self.content)
+        is_ragged = interface.encoder and np.ndim(self.content.get(TOKENS, ())) < 3
+        given = encoder.padded(interface, self.content) if is_ragged else self.content
+        calls, count, _ = arrays.as_calls(interface.inputs, given)
         steps, streams = (count, 1) if interface.states else (1, count)
         labels = None if LABELS in interface.inputs else self.content.get(LABELS)
         axis = next(iter(interface.outputs.values())).batch_axis
@@ -135,14 +141,28 @@ class Data:
         return Rows(inputs, steps, streams, labels)
 
 
+def _line_rows(interface: Interface, content: str, text: Text) -> Rows:
+    lines = [line for line in content.split("\n") if line.strip()]
+    if not lines:
+        raise IcosaError("the text is empty: give an encoder one text on each line")
+    chosen = [lines[at] for at in np.linspace(0, len(lines) - 1, min(LINES, len(lines))).astype(int)]
+    inputs = encoder.padded(interface, encoder.tokenized(interface, text, chosen)[0])
+    return Rows({name: x[None, :, None] for name, x in inputs.items()}, 1, len(chosen), None)
+
+
 def _text_rows(interface: Interface, content: str, text: Text) -> Rows:
     if not interface.language:
-        raise IcosaError("text is data for a language model only: give this model an .npz, .npy or .csv file")
-    tokens, port = text.encode(content, interface.language[1].node.size), interface.language[0]
+        raise IcosaError(
+            "text is data for a language model or an encoder only: give this model an .npz, .npy or .csv file"
+        )
+    port, vocabulary = interface.language[0], interface.language[1].node.size
+    tokens = text.encode(content, vocabulary)
     if len(tokens) < 2:
         raise IcosaError("the text has fewer than two tokens, so there is nothing to predict")
     length = min(WINDOW, interface.longest or WINDOW, len(tokens) - 1)
-    count = min(WINDOWS, (len(tokens) - 1) // length)
+    count = min(WINDOWS, max(_FEWEST_WINDOWS, _MOST_SCORES // (length * vocabulary)), (len(tokens) - 1) // length)
     starts = np.linspace(0, len(tokens) - 1 - length, count).astype(np.int64)
     windows = tokens[np.arange(length + 1)[:, None] + starts].astype(np.int64)
+    if (frame := text.encode("", vocabulary)).size and frame[0] == tokens[0]:  # the tokenizer adds a start token
+        windows[0] = frame[0]
     return Rows({port.name: windows[:-1].reshape(length, count, *port.node.shape)}, length, count, windows[1:].ravel())

@@ -7,7 +7,6 @@ import numpy as np
 
 from icosa.backends.runtime.engine import INVALID, Engine, Mode, Workload
 from icosa.ir.errors import IcosaError
-from icosa.ir.graph import next_name
 from icosa.ir.ports import EXPONENT, bad_value, not_finite
 from icosa.ir.types import Array
 from icosa.serving.arrays import merged
@@ -93,12 +92,6 @@ class Frame:
             results[name] = x.astype(np.int64) if widened else x.copy()
         return results
 
-    def refused(self, inputs: Mapping[str, Any]) -> list[str]:
-        """The names of the NumPy inputs that hold a float which their port cannot take."""
-        given = {name: inputs[name] for name in self._floats if isinstance(inputs[name], np.ndarray)}
-        with np.errstate(over="ignore"):
-            return [name for name, x in given.items() if self.interface.inputs[name].refused(x.astype(_FLOAT)).any()]
-
     def check_floats(self, inputs: Mapping[str, Any]) -> None:
         """Raises if a NumPy input holds a float that its port cannot take."""
         for name in (name for name in self._floats if isinstance(inputs[name], np.ndarray)):
@@ -126,9 +119,3 @@ class Frame:
                 }
             results |= {port.next_name + end: merged(x, stacked, port.batch_axis) for end, x in values.items()}
         return results
-
-    def next_states(self) -> dict[str, Array]:
-        ports = self.interface.states
-        if self.raw:
-            return {next_name(key): x.copy() for key, x in self.integers.items() if key.removesuffix(EXPONENT) in ports}
-        return {next_name(name): port.decode(self.integers) for name, port in ports.items()}
