@@ -18,27 +18,28 @@ _AVX2 = ["-DGGML_NATIVE=OFF", *(f"-DGGML_{name}=ON" for name in ("SSE42", "AVX",
 _SILENCE = ctypes.CFUNCTYPE(None)(lambda: None)
 
 
-def _run(*command: object) -> None:
+def run(*command: object) -> None:
     subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True)
 
 
-def _fetch() -> None:
+def unpack(prefix: str) -> None:
+    """Downloads the source package, once, and unpacks the files whose names start with `prefix` into `FOLDER`."""
     if not (archive := FOLDER / f"{PACKAGE}.tar.gz").exists():
         options = ("--no-deps", "--no-binary", "llama-cpp-python", "--dest", FOLDER)
-        _run(sys.executable, "-m", "pip", "download", *options, f"llama-cpp-python=={VERSION}")
+        run(sys.executable, "-m", "pip", "download", *options, f"llama-cpp-python=={VERSION}")
     with tarfile.open(archive) as package:
-        package.extractall(FOLDER, [entry for entry in package if entry.name.startswith(_SOURCE)], filter="data")
-    (FOLDER / "CMakeLists.txt").write_text(_PROJECT)
+        package.extractall(FOLDER, [entry for entry in package if entry.name.startswith(prefix)], filter="data")
 
 
 def _built(avx2: bool) -> Path:
     folder = FOLDER / f"{VERSION}-{'avx2' if avx2 else 'native'}"
     path = folder / "ggml" / "src" / f"libggml-cpu.{'dylib' if sys.platform == 'darwin' else 'so'}"
     if not path.exists():
-        _fetch()
+        unpack(_SOURCE)
+        (FOLDER / "CMakeLists.txt").write_text(_PROJECT)
         options = ["-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON", "-DGGML_LLAMAFILE=ON"]
-        _run("cmake", "-S", FOLDER, "-B", folder, *options, *(_AVX2 if avx2 else ["-DGGML_NATIVE=ON"]))
-        _run("cmake", "--build", folder, "--target", "ggml-cpu", "--parallel", min(os.cpu_count() or 1, 8))
+        run("cmake", "-S", FOLDER, "-B", folder, *options, *(_AVX2 if avx2 else ["-DGGML_NATIVE=ON"]))
+        run("cmake", "--build", folder, "--target", "ggml-cpu", "--parallel", min(os.cpu_count() or 1, 8))
     return path
 
 

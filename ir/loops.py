@@ -29,8 +29,36 @@ class Loop:
     def members(self) -> list[Node]:
         return [self.turn, *self.carried, *self.body]
 
+    @property
+    def only_collects(self) -> bool:
+        """Whether no turn depends on another: each writes its own row of every carry, and reads none."""
+        writes = {x for carry, x in self.carried.items() if x.op == "update" and x.inputs[::2] == (carry, self.turn)}
+        touched = {*self.carried, *writes}
+        others = (node.inputs[1:] if node in writes else node.inputs for node in self.body)
+        is_one_row = all(x.inputs[1].shape[x.attributes["axis"]] == 1 for x in writes)
+        return len(writes) == len(self.carried) and is_one_row and all(map(touched.isdisjoint, others))
+
+    def _collect(self, values: MutableMapping[Node, Array], value_of: ValueOf) -> None:
+        """Takes all the turns of one sample at once, as samples of their own."""
+        writes, read = set(self.carried.values()), {x for node in self.body for x in node.inputs} - {*self.members}
+        samples = max(len(values[x]) for x in (self.count, *read, *self.carried))
+        tables = {x: np.broadcast_to(values[x], (samples, *x.shape)).copy() for x in self.carried}
+        for sample, count in enumerate(np.broadcast_to(values[self.count], samples)):
+            own = {x: values[x][sample % len(values[x])][None] for x in read} | {self.turn: np.arange(max(count, 1))}
+            for node in self.body:
+                if node not in writes:
+                    own[node] = value_of(node, [own[x] for x in node.inputs])
+            for carry, write in self.carried.items():
+                axis, rows = write.attributes["axis"], own[write.inputs[1]]
+                tables[carry] = tables[carry].astype(np.result_type(tables[carry], rows), copy=False)
+                np.moveaxis(tables[carry][sample], axis, 0)[:count] = rows.squeeze(axis + 1)[:count]
+        values.update(tables)
+
     def finish(self, values: MutableMapping[Node, Array], value_of: ValueOf) -> None:
         """Given `values` for the first turn, takes the others, and leaves each carry's last value there."""
+        if self.only_collects:
+            self._collect(values, value_of)
+            return
         counts = values[self.count]
         for turn in range(counts.max()):
             if turn:

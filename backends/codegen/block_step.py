@@ -57,7 +57,7 @@ class BlockEmitter(StepEmitter):
 
     def _turns(self, step: Task) -> int:
         """The positions that a thread takes, if the step is one unrolled loop. Otherwise 0."""
-        if step.is_scalar or not (step.vector.is_pointwise or _is_fold(step)):
+        if step.is_scalar or step.vector.live or not (step.vector.is_pointwise or _is_fold(step)):
             return 0
         size = step.vector.operands[0].size if _is_fold(step) else step.vector.size
         turns = -(-size // self.machine.threads)

@@ -8,6 +8,7 @@ from icosa.backends.codegen.code import Code, Memory, Value, Variable, joined
 type Body = Callable[[Value, int], None]  # given a position and how many lanes start there
 type Term = Callable[[Value, int], Value]
 type Combine = Callable[[Value, Value], Value]
+type Size = int | Value
 type Sizes = tuple[int, int]  # words of working memory, and of state
 type Stream = tuple[Value, Memory, Memory]
 
@@ -70,9 +71,16 @@ class Machine:
         with self.code.loop(count) as row:
             yield self, row, start.advance(size)
 
-    def sweep(self, size: int, body: Body, lanes: int | None = None) -> None:
-        """Runs `body` over every position below `size`. A last, narrower call takes what fills no vector."""
+    def sweep(self, size: Size, body: Body, lanes: int | None = None) -> None:
+        """Runs `body` over every position below `size`. A last, narrower call takes what fills no vector.
+
+        A size that is known only at run time is rounded up to whole vectors.
+        """
         lanes = lanes or self.lanes
+        if isinstance(size, Value):
+            with self.code.loop(size, lanes) as position:
+                body(position, lanes)
+            return
         whole = size - size % lanes
         if whole == lanes:
             body(self.code.index(0), lanes)
@@ -82,9 +90,9 @@ class Machine:
         if size > whole:
             body(self.code.index(whole), size - whole)
 
-    def fold(self, size: int, term: Term, combine: Combine, neutral: Value) -> Value:
-        """Combines the terms at every position below `size`. Every thread gets the result."""
-        lanes = min(self.lanes, 1 << (size - 1).bit_length())
+    def fold(self, size: Size, term: Term, combine: Combine, neutral: Value) -> Value:
+        """Combines the terms at the positions of a `sweep`. Every thread gets the result."""
+        lanes = self.lanes if isinstance(size, Value) else min(self.lanes, 1 << (size - 1).bit_length())
         partial = Variable(neutral.spread(lanes))
 
         def body(position: Value, width: int) -> None:

@@ -7,7 +7,7 @@ from functools import reduce
 from llvmlite import ir
 
 from icosa.backends.codegen.code import Code, Isa, Memory, Value, Variable, integer_type
-from icosa.backends.codegen.machine import Body, Combine, Machine, Sizes, Stream, Term
+from icosa.backends.codegen.machine import Body, Combine, Machine, Size, Sizes, Stream, Term
 
 THREADS, WARP = 256, 32
 IN_FLIGHT = 4  # positions that a thread of a long loop loads before it stores any
@@ -17,6 +17,7 @@ _PARTIAL_BYTES = 8 * WARP  # for a 64-bit value from each warp
 _SHARED = 3  # the address space
 ISA = Isa(index_bits=32, address_space=1, is_ptx=True)
 _MOST_BLOCKS = 1 << 11  # along one axis of a launch: several for each multiprocessor of the largest GPU
+_LIVE_THREADS = 2048  # for a row whose length is known only at run time
 _PIECE_BITS = 22  # a third of a 64-bit value
 _SIGN = -(1 << 31)
 _BARRIER = "llvm.nvvm.barrier0"
@@ -60,12 +61,16 @@ class Warp(Machine):
         with self.code.when(self.thread.equals(0)):
             yield
 
-    def sweep(self, size: int, body: Body, lanes: int | None = None) -> None:
+    def sweep(self, size: Size, body: Body, lanes: int | None = None) -> None:
         """A thread takes `lanes` positions at once, so that it waits for their loads together.
 
         Unless `lanes` is 1, the body must not branch, nor read what it writes.
         """
         code, in_flight = self.code, lanes or IN_FLIGHT
+        if isinstance(size, Value):
+            with code.loop(size, self.threads, self.thread) as position:
+                body(position, 1)
+            return
 
         def take(first: Value, turns: Sequence[int]) -> None:
             with code.stores_last() if len(turns) > 1 else nullcontext():
@@ -103,7 +108,7 @@ class Warp(Machine):
         rest = self._across_warp(high.equals(top).choose(low, _SIGN), combine) ^ _SIGN
         return (top.resized(64) << 32) | rest.resized(64, signed=False)
 
-    def fold(self, size: int, term: Term, combine: Combine, neutral: Value) -> Value:
+    def fold(self, size: Size, term: Term, combine: Combine, neutral: Value) -> Value:
         partial = Variable(neutral)
 
         def body(position: Value, _: int) -> None:
@@ -192,14 +197,15 @@ class Block(Warp):
         else:
             yield from self._crews(count, size, self.thread, self.code.index(self.threads))
 
-    def fold(self, size: int, term: Term, combine: Combine, neutral: Value) -> Value:
+    def fold(self, size: Size, term: Term, combine: Combine, neutral: Value) -> Value:
         value = super().fold(size, term, combine, neutral)
         self._partials.value ^= _PARTIAL_BYTES
         partials = (shared_array(self.code, "partials", 2 * _PARTIAL_BYTES).of(8) + self._partials.value).of(value.bits)
         with self.code.when((self.thread & WARP - 1).equals(0)):
             partials.store(self.thread >> 5, value)
         self.barrier()
-        return self._across_warps(partials, -(-min(self.threads, size) // WARP), combine, neutral)
+        busy = self.threads if isinstance(size, Value) else min(self.threads, size)
+        return self._across_warps(partials, -(-busy // WARP), combine, neutral)
 
     def _across_warps(self, partials: Memory, warps: int, combine: Combine, neutral: Value) -> Value:
         """Combines the results of the first `warps`. Those of the others are neutral."""
@@ -231,8 +237,8 @@ class Grid(Block):
     def barrier(self) -> None:
         """The end of the launch is the barrier."""
 
-    def sweep(self, size: int, body: Body, lanes: int | None = None) -> None:
-        with self.code.loop(size, *self._threads(size)) as position:
+    def sweep(self, size: Size, body: Body, lanes: int | None = None) -> None:
+        with self.code.loop(size, *self._threads(_LIVE_THREADS if isinstance(size, Value) else size)) as position:
             body(position, 1)
 
     @contextmanager

@@ -8,16 +8,17 @@ from functools import cached_property
 
 import numpy as np
 
-from icosa.backends.codegen import addresses, primitives, selection
+from icosa.backends.codegen import addresses, attention, primitives, selection
 from icosa.backends.codegen.addresses import Addresses
 from icosa.backends.codegen.code import Constants, Memory, Value, joined
 from icosa.backends.codegen.contraction import contract
-from icosa.backends.codegen.machine import Machine
+from icosa.backends.codegen.machine import Machine, Size
 from icosa.backends.kernels.maps import Row, Tile
 from icosa.backends.runtime.engine import Records
 from icosa.backends.schedule.arena import Arena
 from icosa.backends.schedule.steps import Schedule, Task
 from icosa.backends.schedule.vectors import (
+    CacheProduct,
     Constant,
     Contraction,
     Field,
@@ -85,6 +86,8 @@ class StepEmitter:
             case Contraction():
                 operands = [self._memory(operand.vector) for operand in vector.operands]
                 contract(self.machine, vector.node, operands, self._memory(vector))
+            case CacheProduct():
+                self._cache_product(step, vector)
             case Updated():
                 self._update(step, vector)
             case Turn():
@@ -178,10 +181,16 @@ class StepEmitter:
 
     def _loop_row(self, step: Task) -> int:
         """The length of the rows in which to run a loop. Long views with odd rows are fast only row by row."""
+        if step.vector.live:
+            return step.vector.live.row_size
         size, lanes = step.vector.size, self.machine.lanes
         long_views = (x.places for x in step.views if x.size > addresses.LONG_CHUNK * addresses.SHORT_TABLE)
         row = math.gcd(size, *(places.shape[-1] for places in long_views if isinstance(places, Strided)))
         return row if row % lanes and row > 2 * lanes else size
+
+    def _needed(self, vector: Vector, row_size: int) -> Size:
+        """How much of each row to compute."""
+        return self._scalar(vector.live.count) if vector.live else row_size
 
     def _loop(self, step: Task) -> None:
         self.row_size = self._loop_row(step)
@@ -192,7 +201,14 @@ class StepEmitter:
                 value = self._compute(step.vector, position, lanes, self._fuse(step, position, lanes))
                 self._write(step.vector, position, value, lanes)
 
-            machine.sweep(self.row_size, body)
+            machine.sweep(self._needed(step.vector, self.row_size), body)
+
+    def _cache_product(self, step: Task, vector: CacheProduct) -> None:
+        assert step.scratch
+        memories = [self._memory(x) for x in (*(view.vector for view in vector.operands), vector, step.scratch)]
+        places = vector.node.shape[2] if vector.node.op == "key_scores" else vector.node.inputs[0].shape[2]
+        count = self.code.index(self._needed(vector, places))
+        attention.emit_product(self.machine, vector.node, attention.Operands(*memories, count))
 
     def _update(self, step: Task, vector: Updated) -> None:
         _, rows, first = vector.operands
@@ -220,7 +236,7 @@ class StepEmitter:
                 position = start + offset
                 return self._read(operand, position, lanes, self._fuse(step, position, lanes)).spread(lanes)
 
-            result = machine.fold(self.row_size, term, combine, neutral)
+            result = machine.fold(self._needed(vector, self.row_size), term, combine, neutral)
             if vector.in_register:
                 self.registers[vector] = result
             else:

@@ -6,7 +6,7 @@ A form's result has a leading batch axis, so an op's own axis n is axis n + 1 he
 import math
 from collections.abc import Callable
 
-from icosa.backends.exporters import onnx_loops, onnx_maps, onnx_products
+from icosa.backends.exporters import onnx_attention, onnx_loops, onnx_maps, onnx_products
 from icosa.backends.exporters.onnx_builder import INT64, Value
 from icosa.backends.exporters.onnx_writer import Form, Writer, element_type
 from icosa.ir.graph import Node
@@ -124,7 +124,7 @@ def _matmul(writer: Writer, node: Node) -> Value:
     return writer.builder.apply("MatMul", *map(writer.value, node.inputs))
 
 
-_FLOAT_FUNCTIONS = "Div Pow Floor Sqrt Exp Log Sigmoid Tanh Softplus Erf Sin Cos Atan Asinh"
+_FLOAT_FUNCTIONS = "Div Pow Floor Round Sqrt Exp Log Sigmoid Tanh Softplus Erf Sin Cos Atan Asinh"
 
 FORMS: dict[str, Form] = {
     # Ops of every stage.
@@ -156,13 +156,15 @@ FORMS: dict[str, Form] = {
     "product": onnx_products.product,
     "contract": onnx_products.contract,
     "contract_max": onnx_products.contract_max,
-    "icosian_map": onnx_maps.icosian_map,
-    "cayley_map": onnx_maps.cayley_map,
+    "key_scores": onnx_attention.key_scores,
+    "value_sum": onnx_attention.value_sum,
+    **onnx_maps.FORMS,
     # Ops of the float program.
     **{op.lower(): _by_op(op) for op in _FLOAT_FUNCTIONS.split()},
     "mul": _by_op("Mul"),
     "to_int": _convert,
     "to_float": _convert,
     "matmul": _matmul,
+    "attention": onnx_attention.attention,
     "quaternion_map": onnx_maps.quaternion_map,
 }

@@ -8,7 +8,6 @@ from icosa.backends.exporters.onnx_builder import INT64, UINT64, Value
 from icosa.backends.exporters.onnx_writer import Writer
 from icosa.ir.graph import Node
 from icosa.ir.ops import magnitude
-from icosa.ir.ops.elementwise import product_bounds
 from icosa.ir.types import LIMIT, Array, Bounds
 
 _EXACT_SUM_BITS = 52  # ONNX Runtime's ReduceSum rounds larger sums
@@ -29,7 +28,7 @@ def headroom(writer: Writer, node: Node) -> Value:
     return count + least if least else count
 
 
-def _rounded_product(a: Value, b: Value, ranges: Sequence[Bounds], shift: int, rank: int) -> Value:
+def rounded_product(a: Value, b: Value, ranges: Sequence[Bounds], shift: int, rank: int) -> Value:
     """`a * b / 2^shift`, for operands of `rank` axes and a batch. It sums `a << k` over the set bits k of b.
 
     `-(b & 2^k)` is zero, or has every bit from k up, so it masks `a << k`. The sign bit of b counts negatively.
@@ -50,14 +49,14 @@ def _rounded_product(a: Value, b: Value, ranges: Sequence[Bounds], shift: int, r
         total = total.op("Add", sum_over(range(start, min(start + bits_in_one_sum, width))))
     if low < 0:
         total = total.op("Sub", sum_over([width]))
-    lowest, _ = product_bounds(a_range, b_range, shift)
+    lowest = min(a * b for a in a_range for b in b_range) + ((1 << shift) >> 1)
     return total.convert(UINT64).assume(lowest >= 0) >> shift
 
 
 def product(writer: Writer, node: Node) -> Value:
     rank = len(node.shape)
     a, b = (writer.aligned(x, rank) for x in node.inputs)
-    return _rounded_product(a, b, [x.bounds for x in node.inputs], node.attributes["shift"], rank)
+    return rounded_product(a, b, [x.bounds for x in node.inputs], node.attributes["shift"], rank)
 
 
 # A contraction's terms are laid out as `[batch, groups, rows, terms, columns]`.
@@ -96,7 +95,7 @@ def contract(writer: Writer, node: Node) -> Value:
     multiplicand, column_exponents = (_with_unit_axis(writer, x, _ROWS_AXIS) for x in (b, b_exponents))
 
     def total(multiplier: Value, row_exponents: Value, top_exponents: Value) -> Value:
-        products = _rounded_product(multiplicand, multiplier, [b.bounds, a.bounds], shift, rank=_COLUMNS_AXIS)
+        products = rounded_product(multiplicand, multiplier, [b.bounds, a.bounds], shift, rank=_COLUMNS_AXIS)
         terms = products >> (top_exponents - row_exponents - column_exponents).clip(0, 31)
         exact = terms.to(INT64).op("ReduceSum", [_TERMS_AXIS], keepdims=0)
         half = writer.builder.value((1 << drop) >> 1).to(INT64)

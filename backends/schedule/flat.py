@@ -5,14 +5,17 @@ from collections.abc import Callable
 from functools import reduce
 
 from icosa.backends.kernels.maps import MapKernel
+from icosa.backends.schedule.live import live_counts
 from icosa.backends.schedule.order import order_matters
 from icosa.backends.schedule.vectors import (
     After,
+    CacheProduct,
     Carry,
     Constant,
     Contraction,
     Field,
     Joined,
+    Live,
     LoopEnd,
     Map,
     Pointwise,
@@ -40,6 +43,7 @@ class Flattened:
         self.program, self.kernel = program, kernel
         self.vectors: list[Vector] = []
         self.views: dict[Node, View] = {}
+        self._counts = live_counts(program)
         inside = {node for loop in program.loops.values() for node in loop.members}
         for node in program.nodes:
             if node in program.loops:
@@ -49,7 +53,8 @@ class Flattened:
 
     def add(self, vector: Vector) -> View:
         for operand in vector.operands:
-            operand.vector.in_memory |= not operand.is_whole and operand.vector.size > 1
+            shares_loop = operand.is_whole and operand.vector.live == vector.live
+            operand.vector.in_memory |= not shares_loop and operand.vector.size > 1
         self.vectors.append(vector)
         return View.whole(vector)
 
@@ -75,6 +80,10 @@ class Flattened:
             return view
         return view.select(Strided.whole(own_shape or node.shape).broadcast(shape))
 
+    def _live(self, node: Node) -> Live | None:
+        rows = node.inputs[0] if node.op in ("reduce_sum", "reduce_max", "value_sum") else node
+        return Live(self.views[self._counts[node]], rows.shape[-1]) if node in self._counts else None
+
     def _view(self, node: Node) -> View:
         if node.op == CONST:
             return self.add(Constant(node.size, node=node))
@@ -87,7 +96,8 @@ class Flattened:
         if node.elementwise:
             signed = {"signed": node.inputs[1].bounds[0] < 0} if node.op == "product" else {}
             operands = [self._spread(x, node.shape) for x in node.inputs]
-            return self.add(Pointwise(node.size, operands, op=node.op, attributes={**node.attributes, **signed}))
+            attributes = {**node.attributes, **signed}
+            return self.add(Pointwise(node.size, operands, op=node.op, attributes=attributes, live=self._live(node)))
         match node.op:
             case "concat":
                 return self._concat(node)
@@ -100,6 +110,9 @@ class Flattened:
                 return self._update(node)
             case "contract" | "contract_max":
                 return self.add(Contraction(node.size, list(map(self.whole, node.inputs)), node=node))
+            case "key_scores" | "value_sum":
+                operands = list(map(self.whole, node.inputs))
+                return self.add(CacheProduct(node.size, operands, node=node, live=self._live(node)))
             case "after":
                 return self.add(After(node.size, [self.views[first]], waits_for=[self.views[node.inputs[1]].vector]))
         return self._map(node) if node.op in MAPS else self._reduction(node)
@@ -124,7 +137,8 @@ class Flattened:
         shape = blocks, node.size // blocks // stride, stride
         chosen = self._spread(index, shape, (1, index.size, 1)) if node.op == "take" else self.views[index]
         first_rows = Strided(shape, (stride * table.shape[axis], 0, 1)).merged()
-        return self.add(TableRead(node.size, [View(self.whole(table).vector, first_rows), chosen], stride=stride))
+        operands = [View(self.whole(table).vector, first_rows), chosen]
+        return self.add(TableRead(node.size, operands, stride=stride, live=self._live(node)))
 
     def _update(self, node: Node) -> View:
         axis, operands = node.attributes["axis"], [self.views[x] for x in node.inputs]
@@ -137,7 +151,7 @@ class Flattened:
         kept = [axis for axis in range(len(x.shape)) if axis not in axes]
         rows = self.views[x].select(Strided.whole(x.shape).transposed([*kept, *axes]))
         if count > _UNROLLED or node.size == 1:
-            return self.add(Reduction(node.size, [rows], op="add" if is_sum else "max"))
+            return self.add(Reduction(node.size, [rows], op="add" if is_sum else "max", live=self._live(node)))
         columns = [rows.select(Strided((node.size,), (count,), column)) for column in range(count)]
         return reduce(lambda a, b: self.add(Pointwise(node.size, [a, b], op="add" if is_sum else "max")), columns)
 

@@ -4,10 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from icosa.backends.codegen import attention
 from icosa.backends.schedule.flat import Flattened
 from icosa.backends.schedule.in_place import all_needs, write_in_place
 from icosa.backends.schedule.vectors import (
     After,
+    CacheProduct,
     Carry,
     Constant,
     Contraction,
@@ -39,7 +41,7 @@ class Task:
 
     @property
     def views(self) -> list[View]:
-        return [operand for vector in (self.vector, *self.fused) for operand in vector.operands]
+        return [operand for vector in (self.vector, *self.fused) for operand in vector.views]
 
     @property
     def reads(self) -> list[Vector]:
@@ -51,7 +53,7 @@ class Task:
         match vector := self.vector:
             case Map():
                 return vector.kernel.work
-            case Contraction():
+            case Contraction() | CacheProduct():
                 return vector.size * vector.node.inputs[0].shape[2]
             case Updated():
                 return vector.operands[1].size
@@ -143,6 +145,8 @@ class Schedule:
         step.stored = [x for x in step.fused if not self._users[x] <= inside]
         if isinstance(vector, Map):
             step.scratch = Stored(vector.kernel.scratch_size)
+        elif isinstance(vector, CacheProduct):
+            step.scratch = Stored(attention.scratch_size(vector.node))
         for x in step.stored:
             x.in_memory = True
         self.steps.append(step)

@@ -45,7 +45,7 @@ class _Printer:
                 return vector.op
             case kinds.Reduction():
                 return f"reduce_{vector.op}"
-            case kinds.Contraction():
+            case kinds.Contraction() | kinds.CacheProduct():
                 return vector.node.op
             case kinds.Map():
                 return type(vector.kernel).__name__
@@ -58,6 +58,8 @@ class _Printer:
     def definition(self, vector: Vector) -> str:
         operands = ", ".join(map(self.view, vector.operands))
         place = f" at {self.offsets[vector.home]}" if vector.home in self.offsets else ""
+        if vector.live:
+            operands += f" first {self.view(vector.live.count)} of {vector.live.row_size}"
         return f"{self.name(vector)} = {self.op(vector)} {operands} : i32[{vector.size}]{place}"
 
     def lines(self, step: Task) -> list[str]:

@@ -1,7 +1,7 @@
 """What a schedule is made of: flat vectors of 32-bit integers, with one class for each way of making one."""
 
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from icosa.backends.kernels.maps import MapKernel
 from icosa.backends.schedule.views import View
@@ -11,6 +11,13 @@ from icosa.ir.types import Bounds
 type RecordName = Literal["inputs", "outputs", "states"]
 
 
+class Live(NamedTuple):
+    """Only the first `count` elements of each row of `row_size` need be computed, or read by a reduction."""
+
+    count: View
+    row_size: int
+
+
 @dataclass(eq=False)
 class Vector:
     size: int
@@ -18,6 +25,7 @@ class Vector:
     _: KW_ONLY
     in_memory: bool = False  # if not, it may stay in a register, or be fused into its reader's loop
     waits_for: list[Vector] = field(default_factory=list)  # which it must follow, though it does not read them
+    live: Live | None = None
     is_pointwise: ClassVar[bool] = False  # whether each element is computed alone, in one loop over the positions
 
     @property
@@ -30,8 +38,13 @@ class Vector:
         return self
 
     @property
+    def views(self) -> list[View]:
+        """All that it reads."""
+        return [*self.operands, self.live.count] if self.live else self.operands
+
+    @property
     def needs(self) -> list[Vector]:
-        return [*(operand.vector for operand in self.operands), *self.waits_for]
+        return [*(view.vector for view in self.views), *self.waits_for]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -111,6 +124,13 @@ class Map(Stored):
 @dataclass(eq=False, kw_only=True)
 class Contraction(Stored):
     """The IR's `contract` or `contract_max`. Its operands are whole vectors."""
+
+    node: Node
+
+
+@dataclass(eq=False, kw_only=True)
+class CacheProduct(Stored):
+    """The IR's `key_scores` or `value_sum`. Its operands are whole vectors."""
 
     node: Node
 

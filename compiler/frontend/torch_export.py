@@ -8,6 +8,7 @@ import logging
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 from icosa import nn
 from icosa.frontend.locations import SCOPES
 from icosa.frontend.source import Source, Trial
+from icosa.frontend.torch_weights import detach_weights
 from icosa.ir.errors import IcosaError, first_line
 from icosa.ir.graph import next_name
 from icosa.measure.dependence import row_fault
@@ -80,7 +82,7 @@ def _may_mutate(node: torch.fx.Node) -> bool:
     return bool(schema.is_mutable or "batch_norm" in schema.name or "instance_norm" in schema.name)
 
 
-def _to_onnx(program: torch.export.ExportedProgram, inputs: Sequence[str] | None, outputs: list[str] | None) -> Any:
+def _to_onnx(program: torch.export.ExportedProgram, inputs: Sequence[str] | None, outputs: list[str] | None) -> Source:
     if any(node.target in _UNTRANSLATED for node in program.graph.nodes):
         program = program.run_decompositions(dict(_UNTRANSLATED))
     # Only the functional form lists what is changed in place, and it is slow to make.
@@ -100,7 +102,7 @@ def _to_onnx(program: torch.export.ExportedProgram, inputs: Sequence[str] | None
         outputs = list(map(str, spec.context)) if keyed else list(getattr(spec.type, "_fields", numbered))
     exported = torch.onnx.export(program, input_names=inputs, output_names=outputs, optimize=False, verbose=False)
     assert exported is not None
-    return exported.model_proto
+    return Source("", *detach_weights(exported.model))
 
 
 def _default_example(module: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -136,9 +138,7 @@ def _rows_are_separate(module: torch.nn.Module, tensors: tuple[torch.Tensor, ...
     """
     few = tuple(x[:_TRACED_ROWS] for x in tensors)
     one = tuple(x[:1] for x in tensors)
-    single, batch = (
-        Source("", _to_onnx(torch.export.export(module, x), None, None)).read().program for x in (one, few)
-    )
+    single, batch = (_to_onnx(torch.export.export(module, x), None, None).read().program for x in (one, few))
     if row_fault(single, batch, len(few[0]), {x.name for x in batch.inputs}):
         return False
     with torch.no_grad():
@@ -172,9 +172,10 @@ class Wrapper(torch.nn.Module):
         return self.model(**dict(zip(self.names, inputs, strict=True)))[0]
 
 
-def _unwrap_paths(model: onnx.ModelProto) -> None:
+def _unwrap_paths(source: Source) -> None:
     """Makes module paths the user's own, without the `model.` that our wrapper adds."""
-    for note in (note for node in model.graph.node for note in node.metadata_props if note.key == SCOPES):
+    assert isinstance(source.model, onnx.ModelProto)
+    for note in (note for node in source.model.graph.node for note in node.metadata_props if note.key == SCOPES):
         note.value = note.value.replace("'model.", "'")
 
 
@@ -202,10 +203,18 @@ def export_module(module: Any, examples: Any = None, dynamic_batch: bool = True)
             states = {f"state_{i}": state for i, state in enumerate(step.zero_states(len(x)))}
             module, inputs, outputs = step, {first: x, **states}, ["output", *(next_name(name) for name in states)]
         program = (_trace if dynamic_batch else torch.export.export)(module, tuple(inputs.values()))
-        model: onnx.ModelProto = _to_onnx(program, list(inputs), outputs)
+        source = _to_onnx(program, list(inputs), outputs)
         if isinstance(module, nn.Step | Wrapper):
-            _unwrap_paths(model)
-        return Source("", model, trial=_trial(module, inputs))
+            _unwrap_paths(source)
+        return replace(source, trial=_trial(module, inputs))
+
+
+def export_graph(module: Wrapper, inputs: dict[str, torch.Tensor], output: str) -> Source:
+    """Exports a model for inputs of exactly these shapes, and never runs it."""
+    with explained("PyTorch could not export the module"), quiet():
+        source = _to_onnx(torch.export.export(module, tuple(inputs.values())), list(inputs), [output])
+    _unwrap_paths(source)
+    return source
 
 
 def export_checkpoint(folder: Path) -> Source:
@@ -216,7 +225,7 @@ def export_checkpoint(folder: Path) -> Source:
 
 def export_saved_program(path: Path) -> Source:
     with explained(f"cannot load {path}"), quiet():
-        return Source("", _to_onnx(torch.export.load(path), None, None))
+        return _to_onnx(torch.export.load(path), None, None)
 
 
 def export_factory(weights: Path, factory: str) -> Source:

@@ -13,7 +13,7 @@ from icosa.ir.chains import Chain, chain_sources
 from icosa.ir.graph import CONST, INPUT, Node, Program, at, constant, make
 from icosa.ir.types import F32
 from icosa.ir.verify import SERVED
-from icosa.lowering import arithmetic, functions, obstacles, ordering, scaled, tables
+from icosa.lowering import arithmetic, attention, functions, obstacles, ordering, scaled, tables
 from icosa.lowering.chains import cancellation, is_function
 from icosa.lowering.interface import InterfaceLowering
 from icosa.lowering.loops import LoopLowering
@@ -43,6 +43,8 @@ class _Lowering:
         self.result = Lowered()
         self.floats: dict[Node, Scaled] = {}
         self.integers: dict[Node, Node] = {}
+        self.caches: dict[Node, attention.Cache] = {}
+        self.cache_nodes = attention.Caches(program)
         self.clamp_counts: dict[str, Node] = {}
         self.fitted: dict[Hashable, tables.Table | None] = {}  # chains that are spelled alike are fitted once
         self.sources = chain_sources(program)
@@ -69,7 +71,9 @@ class _Lowering:
         return self.result
 
     def output(self, name: str, node: Node) -> None:
-        if node.dtype == F32:
+        if node in self.caches:
+            self.interface.outputs |= attention.next_state(self.caches[node.table], self.caches[node])
+        elif node.dtype == F32:
             self.interface.add_output(name, self.floats[node])
         elif state := self.interface.states.get(name):
             assert isinstance(state, Node)
@@ -81,10 +85,13 @@ class _Lowering:
 
     def lower(self, node: Node, precision: Precision) -> None:
         with at(node.location):
-            self.define(node, self.lowered(node, precision))
+            if node in self.cache_nodes:
+                self.caches[node] = self.cache(node)
+            else:
+                self.define(node, self.lowered(node, precision))
 
     def is_lowered(self, node: Node) -> bool:
-        return node in self.floats or node in self.integers
+        return node in self.floats or node in self.integers or node in self.caches
 
     def lower_chain(self, end: Node) -> None:
         """Lowers the end of a one-input chain when it is first read."""
@@ -162,13 +169,15 @@ class _Lowering:
             return self.constant(node)
         if node.op == "quaternion_map":
             return self.map(node)
+        if node.op == "attention":
+            return self.attend(node)
         if node.op in ("take", "take_along"):
             return self.read(node)
         if node.op == "update":
             return self.write(node)
         if node.op in ("loop", "carry", "end_loop", "after"):
             return self.loops.lower(
-                node, ChainMap[Node, Any](self.floats, self.integers), list(self.clamp_counts.values())
+                node, ChainMap[Node, Any](self.floats, self.integers, self.caches), list(self.clamp_counts.values())
             )
         if node.inputs[-1].dtype == F32:
             return self.float_op(node, precision, *(self.floats[x] for x in node.inputs if x.dtype == F32))
@@ -188,6 +197,24 @@ class _Lowering:
         what = f"{weights.name}: {snapped.codes.size} blocks" + ", and its inputs" * (self.activations == "icosian")
         self.record("snap", node, what, snapped.error(weights.array))
         return lower_map(node, self.floats[x], route, snapped, self.activations)
+
+    def cache(self, node: Node) -> attention.Cache:
+        if node.op == INPUT:
+            state = self.cache_nodes.state(node)
+            self.interface.inputs += state.stored()
+            return state
+        last = self.integers[node.inputs[-1]]
+        if node.op == "carry":
+            return self.cache_nodes.carry(node, last)
+        if node.op == "after":
+            return attention.cache_after(self.caches[node.table], last)
+        return attention.written(self.caches[node.table], self.floats[node.inputs[1]], self.index(node, node.shape[0]))
+
+    def attend(self, node: Node) -> Scaled:
+        query, keys, values, bias, _, count = node.inputs
+        self.record("table", node, "the weights of attention", attention.ERROR)
+        caches = self.caches[keys], self.caches[values]
+        return attention.attend(node, self.floats[query], *caches, self.floats[bias], self.integers[count])
 
     def read(self, node: Node) -> Scaled | Node:
         x, axis = node.table, node.attributes["axis"]
@@ -235,6 +262,8 @@ class _Lowering:
                 return arithmetic.matrix_product(x[0], x[1], precision)
             case "floor":
                 return ordering.floor(x[0])
+            case "round":
+                return ordering.rounded(x[0])
             case "to_int":
                 limit = obstacles.TRUNCATION_LIMIT
                 return self.clamped(ordering.truncated(x[0], limit), -limit, limit, node, "a float-to-integer cast")

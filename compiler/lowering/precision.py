@@ -93,7 +93,8 @@ def _absorbed(program: Program, mapped: set[Node]) -> set[Node]:
 
     def absorbs(user: Node, operand: Node) -> bool:
         others = set(user.inputs) - {operand}
-        return user.op == "quaternion_map" or (user.op in ("add", "sub") and not mapped.isdisjoint(others))
+        is_rounded = user.op in ("quaternion_map", "attention")
+        return is_rounded or (user.op in ("add", "sub") and not mapped.isdisjoint(others))
 
     exposed, count = set(program.results.values()), 0
     while count < len(exposed):  # again for what reaches a result through state
@@ -130,7 +131,7 @@ def _noisy(program: Program, sources: set[Node]) -> set[Node]:
             operands = [x in noisy for x in _variables(node)]
             if (
                 any(operands)
-                and (all(operands) or node.op in ("mul", "div", "matmul"))
+                and (all(operands) or node.op in ("mul", "div", "matmul", "attention"))
                 and not _adds_large_offset(node)
             ):
                 noisy.add(node)

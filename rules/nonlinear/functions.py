@@ -71,7 +71,8 @@ def banned_activations(
         return None
 
     for node in program.nodes:
-        name = _BANNED_OPS.get(node.op) or spelled_out(node)
+        has_cap = node.op == "attention" and node.inputs[4].array.any()
+        name = _BANNED_OPS.get("tanh" if has_cap else node.op) or spelled_out(node)
         if tabulated.get(node) in (*fitting.BANNED, fitting.ERF):
             name = f"{tabulated[node]}, from a table"
         if name:
@@ -85,5 +86,8 @@ def findings(program: Program, tolerance: float) -> Iterator[Finding]:
     exponential_tables = {node for node, name in tabulated.items() if name == fitting.EXPONENTIAL}
     if not shift_add.is_compiled(program):  # there a value is a mantissa, and evaluating it would mislead
         yield from softmax.findings(program, chains, Exponentials(chains, exponential_tables, tolerance))
+    for node in program.nodes:
+        if node.op in ("attention", "value_sum"):
+            yield Finding("softmax", "attention weighs its values by a softmax", (node.location,))
     yield from integer_softmax.findings(program, exponential_tables)
     yield from banned_activations(program, chains, tabulated, tolerance)

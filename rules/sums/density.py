@@ -14,6 +14,7 @@ from icosa.rules.findings import Finding
 from icosa.rules.sums import long_sums, shift_add, table_sums
 from icosa.rules.sums.threshold import Threshold
 
+_ACTIVATION_PRODUCTS = ("contract", "attention", "key_scores", "value_sum")
 _TABLES = "a table for each input is a product by another name"
 
 
@@ -141,7 +142,9 @@ def findings(program: Program, threshold: Threshold) -> Iterator[Finding]:
             for finding in _map(node, threshold) if node.op in MAPS else _sum(node, threshold, sources):
                 reported.add(node)
                 yield finding
-        elif node.op == "contract" and (length := node.inputs[0].shape[2]) > threshold.terms:
-            yield _activation_products(node, length)
+        elif node.op in _ACTIVATION_PRODUCTS:
+            length = max(node.inputs[0].shape[2], node.inputs[1].shape[0] if node.op == "attention" else 0)
+            if length > threshold.terms:
+                yield _activation_products(node, length)
     yield from long_sums.findings(program, threshold, reported)
     yield from shift_add.findings(program, threshold.terms)
