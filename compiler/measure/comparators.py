@@ -10,10 +10,11 @@ import numpy as np
 import onnx
 
 from icosa.frontend.tensors import WeightStore, graph_inputs, numpy_type
+from icosa.frontend.text_models import TextSource
 from icosa.ir.errors import IcosaError, first_line
 from icosa.ir.graph import INPUT, Node, Program, next_name
 from icosa.ir.types import F32, Array, Bounds
-from icosa.measure import batches
+from icosa.measure import batches, token_runs
 from icosa.measure.dependence import place_fault
 from icosa.measure.evaluation import walk
 from icosa.measure.rows import Rows
@@ -119,7 +120,7 @@ def run_onnx_runtime(pipeline: Pipeline, rows: Rows, batched: bool) -> Arrays:
     """The trained model's outputs. It raises `UnavailableError` if ONNX Runtime cannot give them."""
     source, program = pipeline.source, pipeline.simplified
     if not isinstance(source.model, onnx.ModelProto):
-        raise UnavailableError("the model is IR text")
+        raise UnavailableError("it reads whole texts" if isinstance(source, TextSource) else "the model is IR text")
     try:
         return drive(program, onnx_step(source.model, source.store, program, batched), rows.inputs)
     except Exception as error:  # its errors share no base class
@@ -141,6 +142,8 @@ def named(unavailable: UnavailableError | None) -> dict[str, str]:
 
 def run_source(pipeline: Pipeline, served: Program, rows: Rows) -> tuple[Arrays, dict[str, str]]:
     """The trained model's outputs, and the record of what computed them: ONNX Runtime, or else NumPy."""
+    if isinstance(pipeline.source, TextSource):
+        return token_runs.run_source(pipeline.source, rows.inputs), {"comparator": pipeline.source.runner}
     try:
         return run_onnx_runtime(pipeline, rows, takes_batches(pipeline, served)), named(None)
     except UnavailableError as reason:
@@ -158,6 +161,8 @@ def takes_batches(pipeline: Pipeline, served: Program) -> bool:
 
 def check_import(pipeline: Pipeline) -> None:
     """Raises unless the imported program reproduces the PyTorch module's outputs on a few trial rows."""
+    if isinstance(pipeline.source, TextSource):
+        _check_text(pipeline.source, pipeline.simplified)
     program, (feeds, expected) = pipeline.simplified, pipeline.source.trial or ({}, [])
     if not feeds or any(feeds[x.name].shape[1:] != x.shape[1:] for x in program.inputs):
         return
@@ -169,6 +174,16 @@ def check_import(pipeline: Pipeline) -> None:
                 f"the exported model's output {name} is not the module's on the same inputs. "
                 "The module may keep state outside its inputs, draw random numbers, or depend on ties in a top-k"
             )
+
+
+def _check_text(source: TextSource, program: Program) -> None:
+    inputs = token_runs.trial_inputs(program)
+    (expected,), (found,) = token_runs.run_source(source, inputs).values(), run_program(program, inputs).values()
+    if not _close(expected, found, _TRIAL_TOLERANCE):
+        raise IcosaError(
+            "the exported graph does not give the model's own output for a short text. "
+            "The model may work differently for each length, or read the padding"
+        )
 
 
 def _try_a_batch(batch: Program, program: Program, ranges: Mapping[str, Bounds]) -> bool:

@@ -119,7 +119,8 @@ class _FloatModel(FloatRun):
             return super().value(node, operands)
         y = self._noisy_value(node, operands) if self.map_noise else super().value(node, operands)
         has_nan = np.isnan(y).reshape(len(y), -1).any(1)
-        self.undefined[self.streams] |= has_nan if len(y) == 1 else has_nan.reshape(-1, len(self.streams)).any(0)
+        is_by_stream = len(y) % len(self.streams) == 0  # or else it is one sample, or one stream's turns of a loop
+        self.undefined[self.streams] |= has_nan.reshape(-1, len(self.streams)).any(0) if is_by_stream else has_nan.any()
         return y
 
     def run(self, rows: Rows) -> Arrays:
