@@ -109,7 +109,8 @@ def read_table(path: files.PathLike) -> Table:
         _refuse_numbered_header(path, rows)
     for row in rows.values():
         row += [""] * (width - len(row))
-    columns = [i for i in range(width) if any(row[i] for row in rows.values())]
+    needed = {i for i, title in enumerate(header or ()) if title and title.lower() not in LABEL_NAMES}
+    columns = [i for i in range(width) if i in needed or any(row[i] for row in rows.values())]
     if header and not header[columns[0]] and all(header[i] for i in columns[1:]):
         del columns[0]
     return Table(path, delimiter, header, rows, columns)
