@@ -173,7 +173,7 @@ def _named(source: Source, name: str) -> Source:
     return replace(source, name=name)
 
 
-def _read_onnx(path: Path) -> Source:
+def _read_onnx(path: Path, hints: Hints) -> Source:
     files.refuse_pointer(path)
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
@@ -183,12 +183,16 @@ def _read_onnx(path: Path) -> Source:
     if not model.graph.output or not model.opset_import:
         raise IcosaError(f"{path} is not a whole ONNX model: it has no output or no opset")
     sort_nodes(model)
+    from icosa.frontend import onnx_decoders  # which builds on this module
+
+    if onnx_decoders.is_decoder(model) and not hints.shape and not hints.state:
+        return onnx_decoders.read_decoder(model, path, hints.max_length)
     return Source(path.name, model, path.parent)
 
 
-def _read_folder(folder: Path) -> Source:
+def _read_folder(folder: Path, hints: Hints) -> Source:
     if found := next((path for path in (folder / "model.onnx", folder / "onnx" / "model.onnx") if path.exists()), None):
-        return _read_onnx(found)
+        return _read_onnx(found, hints)
     if not (folder / "config.json").exists():
         fault = f"{folder} is not a checkpoint folder: it has no config.json and no model.onnx"
         raise IcosaError(other_formats.advice(folder) or fault)
@@ -197,7 +201,7 @@ def _read_folder(folder: Path) -> Source:
     except (ValueError, RecursionError) as error:
         raise IcosaError(f"{folder / 'config.json'} is not JSON: {first_line(error)}") from None
     if isinstance(config, dict) and "model_type" in config:
-        return _named(_reader("hugging_face", "hf").export_folder(folder), "config.json")
+        return _named(_reader("hugging_face", "hf").export_folder(folder, hints.max_length), "config.json")
     return _named(_reader().export_checkpoint(folder), "config.json")
 
 
@@ -221,14 +225,14 @@ def _open(model: Any, example_inputs: Any, factory: str | None, trust: bool, hin
     suffix = path.suffix.lower()
     if not path.exists():
         if path.as_posix().startswith(HUB):
-            return _read_folder(_reader("hugging_face", "hf").download(path.as_posix().removeprefix(HUB)))
+            return _read_folder(_reader("hugging_face", "hf").download(path.as_posix().removeprefix(HUB)), hints)
         raise IcosaError(f"cannot read {path}: no such file or folder")
     if factory:
         return _named(_reader().export_factory(path, factory), factory)
     if path.is_dir():
-        return _read_folder(path)
+        return _read_folder(path, hints)
     if suffix == ".onnx":
-        return _read_onnx(path)
+        return _read_onnx(path, hints)
     if suffix == ".pt2":
         files.refuse_pointer(path)
         if not trust:
