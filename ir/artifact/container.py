@@ -14,6 +14,7 @@ import numpy as np
 import safetensors.numpy
 
 from icosa.ir.artifact import files
+from icosa.ir.artifact.bundle import bundled, deflated, inflated, unbundled
 from icosa.ir.encodings import ENCODINGS
 from icosa.ir.errors import IcosaError, first_line
 from icosa.ir.graph import Node, Program, with_states_by_name
@@ -24,7 +25,7 @@ from icosa.ir.verify import verify_served
 FORMAT = 2
 TOKENIZER = "tokenizer.json"  # the extra tensor that holds that file
 _TEXT = "ir.zlib"  # the tensor that holds the program's text
-_MOST_TEXT_BYTES = 1 << 28
+_BUNDLE = "constants.zlib"  # and the one that holds its small or regular constants
 STAMP_BYTES = 256  # the checksum lies within the first this many bytes
 _UNSIGNED = "0" * 64
 _CHECKSUM = re.compile(rb'"icosa":"\{\\"checksum\\": \\"([0-9a-f]{64})')
@@ -95,7 +96,8 @@ class Artifact:
 
     def to_bytes(self) -> bytes:
         header = {"checksum": _UNSIGNED, "format": FORMAT, "manifest": self.manifest}
-        tensors = self.tensors | self.extras | {_TEXT: np.frombuffer(zlib.compress(self.text.encode()), np.uint8)}
+        bundle, others = bundled(self.tensors)
+        tensors = others | self.extras | {_TEXT: deflated(self.text.encode()), _BUNDLE: bundle}
         content = safetensors.numpy.save(tensors, {"icosa": json.dumps(header, allow_nan=False)})
         start = content.index(_UNSIGNED.encode())
         view = memoryview(content)
@@ -131,14 +133,6 @@ def _tensor_view(data: memoryview, entry: dict[str, Any]) -> Array:
     return np.frombuffer(data[slice(*entry["data_offsets"])], f"<{kind}{bits // 8}").reshape(entry["shape"])
 
 
-def _inflated(stored: Array) -> str:
-    inflater = zlib.decompressobj()
-    text = inflater.decompress(stored.data, _MOST_TEXT_BYTES)
-    if not inflater.eof:
-        raise IcosaError(f"its program is cut short, or is over the limit of {_MOST_TEXT_BYTES:,} bytes of text")
-    return text.decode()
-
-
 class _Stored(Artifact):
     """An artifact in a file whose checksum matches."""
 
@@ -157,17 +151,27 @@ class _Stored(Artifact):
                 raise IcosaError(f"it has format {stored}, and this version reads up to {FORMAT}: upgrade icosa")
             self.stored_format, self.manifest = stored, header["manifest"]
             views = {key: _tensor_view(memoryview(content)[data_start:], entry) for key, entry in entries.items()}
-            self._stored_text: str = header["ir"] if stored == 1 else _inflated(views.pop(_TEXT))
+            self._stored_text: str = header["ir"] if stored == 1 else inflated(views.pop(_TEXT)).decode()
+            self._bundle = None if stored == 1 else views.pop(_BUNDLE)
         self.extras = {key: x.copy() for key, x in views.items() if not key.startswith("@")}
-        self._stored_tensors = {key: x for key, x in views.items() if key.startswith("@")}
-        if stored == FORMAT:  # the file already holds the text and the packed tensors
-            self.text, self.tensors = self._stored_text, self._stored_tensors
+        self._unbundled = {key: x for key, x in views.items() if key.startswith("@")}
+        if stored == FORMAT:  # the file already holds the text
+            self.text = self._stored_text
+
+    @cached_property
+    def _stored_tensors(self) -> dict[str, Array]:
+        return self._unbundled if self._bundle is None else self._unbundled | unbundled(self._bundle)
+
+    @cached_property
+    def tensors(self) -> dict[str, Array]:
+        with self._explained():
+            return self._stored_tensors if self.stored_format == FORMAT else super().tensors
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (IcosaError, LookupError, TypeError, ValueError, zlib.error) as error:
+        except (IcosaError, LookupError, TypeError, ValueError, zlib.error, safetensors.SafetensorError) as error:
             raise IcosaError(f"cannot load {self._name}: {first_line(error)}") from None
 
     def _constant(self, name: str, type_: Type) -> Array:

@@ -22,6 +22,12 @@ class Rewrite(NamedTuple):
 
 def read_positions(source: Node, positions: Array) -> Node:
     """Gathers flat positions of `source`. Position -1 gives zero."""
+    rows = positions.reshape(len(positions), -1)
+    width = int((rows[0] >= 0).sum())
+    if len(rows) > 1 and 0 < width < rows.shape[1] and (rows[:, :width] >= 0).all() and (rows[:, width:] < 0).all():
+        zeros = build.broadcast(constant(np.zeros((1, 1))), (len(rows), rows.shape[1] - width))
+        padded = build.concat([build.select_elements(source, rows[:, :width]), zeros], 1)  # so the rest has strides
+        return build.reshape(padded, *positions.shape)
     if positions.min() < 0:
         source = build.concat([build.reshape(source, -1), constant(np.zeros(1))], 0)
     return build.select_elements(source, positions % source.size)
