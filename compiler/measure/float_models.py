@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 import onnx
 
+from icosa.frontend.text_models import TextSource
 from icosa.ir.errors import IcosaError, first_line
 from icosa.ir.graph import Node, Program
 from icosa.ir.types import Array
@@ -41,12 +42,13 @@ def _grafted(pipeline: Pipeline, model: onnx.ModelProto, program: Program, snaps
 def float_model(pipeline: Pipeline, program: Program, snaps: Mapping[Node, Snapped]) -> Comparator:
     """The model with the weights of `snaps`, and the outputs of `program`, which is the recognised one or its probes.
 
-    That is the source's own graph in ONNX Runtime. A large model's program is run in NumPy, one map at a time.
+    That is the source's own graph in ONNX Runtime, if it takes one step as the program does and is small enough to
+    copy. Otherwise the program is run in NumPy, one map at a time.
     """
-    model = pipeline.source.model
-    if not isinstance(model, onnx.ModelProto):
-        raise IcosaError("parity runs the float model in ONNX Runtime, so it needs the model and not its IR")
-    if comparators.is_large(program):
+    source = pipeline.source
+    if isinstance(source, TextSource) or comparators.is_large(program):
         doing = "running the snapped model" if snaps else "following the float model's maps"
         return lambda rows: comparators.run_program(program, rows.inputs, snaps, doing)
-    return _grafted(pipeline, model, program, snaps)
+    if not isinstance(source.model, onnx.ModelProto):
+        raise IcosaError("parity runs the float model in ONNX Runtime, so it needs the model and not its IR")
+    return _grafted(pipeline, source.model, program, snaps)

@@ -9,6 +9,10 @@ from support import Graph, relative_error, served
 
 import icosa
 from icosa.frontend.source import open_source
+from icosa.ir import build
+from icosa.ir.graph import Program, constant, make, next_name, placeholder
+from icosa.ir.ports import POSITION
+from icosa.ir.types import F32, I32, Type
 from icosa.measure import comparators, timeline
 from icosa.measure.rows import Rows
 from icosa.pipeline import Pipeline
@@ -42,6 +46,25 @@ def test_any_number_of_samples_at_a_time(tmp_path, rng, monkeypatch, samples, ha
     found = comparators.run_program(pipeline.recognised, rows.inputs)
     assert found.keys() == expected.keys()
     assert all(relative_error(found[name], x) < 1e-5 for name, x in expected.items())
+
+
+@pytest.mark.parametrize("samples", [2, 5, 11, 100])
+def test_steps_share_a_decoders_cache(rng, monkeypatch, samples):
+    monkeypatch.setattr(timeline, "_MOST_SAMPLES", samples)
+    x, position = placeholder("x", Type(F32, (1, 1, 4))), placeholder(POSITION, Type(I32, ()), (0, 7), is_state=True)
+    cache, at = placeholder("cache", Type(F32, (8, 1, 4)), is_state=True), build.minimum(position, 6)
+    written = make("update", cache, x, at, axis=0)
+    y = make("attention", x, written, written, constant(0.0), constant(0.0), at + 1)
+    program = Program(
+        "import", (x, position, cache), {"y": y, next_name(POSITION): position + 1, "next_cache": written}
+    )
+    rows = rng.normal(size=(5, 3, 4))
+
+    found = comparators.run_program(program, {"x": rows[:, :, None, None]})["y"]
+    weights = np.exp(np.einsum("tsd,usd->stu", rows, rows)) * np.tri(5)
+    expected = np.einsum("stu,usd->tsd", weights / weights.sum(-1, keepdims=True), rows)
+    assert timeline._cache_writes(program, 5) == {written}
+    assert relative_error(found[:, :, 0, 0], expected) < 1e-5
 
 
 def test_one_map_is_in_memory_at_a_time(tmp_path, rng):
