@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import reduce
+from itertools import pairwise
 
 import numpy as np
 from onnx import TensorProto
@@ -13,36 +14,29 @@ from icosa.frontend.onnx_widths import unsigned, within, wrapped, wrapped_if_nee
 from icosa.frontend.tensors import integer_range, ir_dtype, type_name
 from icosa.ir import build
 from icosa.ir.graph import Node, constant, make
-from icosa.ir.ops import magnitude
-from icosa.ir.types import F32, LIMIT
+from icosa.ir.types import F32
 
-_ALWAYS_WHOLE = 2.0**23  # a float32 this large has no fraction
+_EXACT_IN_FLOAT = 1 << 24
 
 
 def as_type(x: Node, dtype: str) -> Node:
-    return x if x.dtype == dtype else make("to_float" if dtype == F32 else "to_int", x)
+    """An integer that has only passed through a float, as a class label may, is that integer again."""
+    if x.dtype == dtype:
+        return x
+    source = x.inputs[0] if x.op == "reshape" else x
+    if source.op == "to_float" and within(source.inputs[0], -_EXACT_IN_FLOAT, _EXACT_IN_FLOAT):
+        return build.reshape(source.inputs[0], *x.shape)
+    return make("to_float" if dtype == F32 else "to_int", x)
 
 
 def plus(x: Node, bias: Node | None) -> Node:
     return x + bias if bias else x
 
 
-@converts(*"Add Sub Mul Neg Abs Sqrt Exp Log Tanh Sigmoid Softplus Erf Sin Cos Atan Asinh Floor Less Equal".split())  # noqa: SIM905
+@converts(*"Add Sub Mul Neg Abs Sqrt Exp Log Tanh Sigmoid Softplus Erf Sin Cos Atan Asinh".split())  # noqa: SIM905
+@converts("Floor", "Round", "Less", "Equal")
 def _same_name(call: Call) -> Node:
     return make(call.op.lower(), *call.operands)
-
-
-def rounded(x: Node) -> Node:
-    """Rounds to the nearest integer, with ties to even."""
-    up = make("floor", x + 0.5)
-    return build.select(make("equal", up - x, 0.5), make("floor", up * 0.5) * 2, up)
-
-
-@converts("Round")
-def _round(call: Call) -> Node:
-    """Rounds ties to even. It is not `floor(x + 0.5)`, since that sum rounds a large odd `x` up."""
-    x = call[0]
-    return build.select(abs(x) < _ALWAYS_WHOLE, rounded(x), x)
 
 
 @converts("Expm1", "Log1p", "Sinh")
@@ -110,41 +104,6 @@ CONVERTERS.update(
 )
 
 
-def _long_division(call: Call) -> tuple[Node, Node]:
-    """An integer's quotient and remainder by a positive constant, rounded towards zero."""
-    x, divisor = call[0], call[1]
-    if x.dtype == F32 or x.data is not None or divisor.data is None or not 0 < divisor.bounds[0] == divisor.bounds[1]:
-        raise UnsupportedError("anything but an integer by one positive constant")
-    size, rest = divisor.bounds[0], build.broadcast(abs(x), np.broadcast_shapes(x.shape, divisor.shape))
-    quotient = rest & 0
-    for bit in reversed(range((magnitude(x.proven or (0, 2**31 - 1)) // size).bit_length())):
-        below = rest < size << bit
-        quotient += build.select(below, 0, 1 << bit)
-        first = min(size << bit, LIMIT)  # no served constant may be wider
-        rest = build.select(below, rest, build.maximum(rest - first - ((size << bit) - first), 0))
-    rest = build.minimum(rest, size - 1)
-    if x.proven and x.bounds[0] >= 0:
-        return quotient, rest
-    return build.select(x < 0, -quotient, quotient), build.select(x < 0, -rest, rest)
-
-
-@converts("Div")
-def _div(call: Call) -> Node:
-    return call[0] / call[1] if call[0].dtype == F32 else _long_division(call)[0]
-
-
-@converts("Mod")
-def _mod(call: Call) -> Node:
-    truncates = call.get("fmod")
-    size = call[1].proven[0] if call[1].data is not None and call[1].size == 1 and call[1].proven else 0
-    if size > 0 and size.bit_count() == 1 and not truncates:
-        return call[0] & call[1] - 1
-    rest = _long_division(call)[1]
-    if truncates or (rest.proven and rest.bounds[0] >= 0):
-        return rest
-    return build.clamp(build.select(rest < 0, rest + call[1], rest), 0, call[1] - 1)
-
-
 @converts("Pow")
 def _pow(call: Call) -> Node:
     x, power = call[0], as_type(call[1], F32)
@@ -152,7 +111,11 @@ def _pow(call: Call) -> Node:
         return x * x
     if x.dtype != F32:
         raise UnsupportedError("an integer power")
-    return make("pow", x, power)
+    if len({y for y in (x, power) if y.data is None or y.size > 1}) < 2 or all(y.data is not None for y in (x, power)):
+        return make("pow", x, power)
+    size = make("exp", make("log", abs(x)) * power)
+    is_odd = 1 - make("equal", make("floor", power * 0.5) * 2, power)
+    return build.select(make("equal", power, 0), 1, build.select(build.minimum(x < 0, is_odd), -size, size))
 
 
 @converts("Clip")
@@ -228,6 +191,17 @@ def _log_sum_exp(x: Node, axes: list[int]) -> Node:
     return y
 
 
+def product(x: Node, axes: list[int]) -> Node:
+    """Multiplies the two halves of each axis, until one element is left."""
+    for axis in axes:
+        if not x.shape[axis]:
+            raise UnsupportedError("a product of no elements")
+        while (size := x.shape[axis]) > 1:
+            first, second, odd = (build.sliced(x, axis, *ends) for ends in pairwise((0, size // 2, size & ~1, size)))
+            x = build.concat([first * second, odd], axis)
+    return x
+
+
 REDUCTIONS: dict[str, Callable[[Node, list[int]], Node]] = {
     "ReduceL1": lambda x, axes: build.reduce_sum(abs(x), axes),
     "ReduceL2": _l2_norm,
@@ -235,6 +209,7 @@ REDUCTIONS: dict[str, Callable[[Node, list[int]], Node]] = {
     "ReduceMax": build.reduce_max,
     "ReduceMean": mean,
     "ReduceMin": lambda x, axes: -build.reduce_max(-x, axes),
+    "ReduceProd": product,
     "ReduceSum": build.reduce_sum,
     "ReduceSumSquare": lambda x, axes: build.reduce_sum(x * x, axes),
 }
@@ -258,12 +233,6 @@ def _reduction(call: Call) -> Node:
     return _drop_axes(call, REDUCTIONS[call.op](call[0], axes), axes)
 
 
-@converts("GlobalAveragePool", "GlobalMaxPool")
-def _global_pool(call: Call) -> Node:
-    reduction = REDUCTIONS["ReduceMax" if call.op == "GlobalMaxPool" else "ReduceMean"]
-    return reduction(call[0], list(range(2, len(call[0].shape))))
-
-
 @converts("Softmax", "LogSoftmax")
 def _softmax(call: Call) -> Node:
     x = call[0]
@@ -275,7 +244,7 @@ def _softmax(call: Call) -> Node:
     return weights / build.reduce_sum(weights, axes)
 
 
-def _top_indices(x: Node, axis: int, k: int, largest: bool) -> Node:
+def top_indices(x: Node, axis: int, k: int, largest: bool) -> Node:
     return build.move_axis(make("top_k", build.move_axis(x if largest else -x, axis, -1), k=k), -1, axis)
 
 
@@ -283,13 +252,24 @@ def _top_indices(x: Node, axis: int, k: int, largest: bool) -> Node:
 def _top_k(call: Call) -> list[Node]:
     call.ignore("sorted")  # without it, any order will do
     axis, (k,) = call.axis(-1), call.integers(1, "k") or []
-    indices = _top_indices(call[0], axis, k, call.get("largest", 1))
+    indices = top_indices(call[0], axis, k, call.get("largest", 1))
     return [make("take_along", call[0], indices, axis=axis), indices]
 
 
 @converts("ArgMax", "ArgMin")
 def _arg_extreme(call: Call) -> Node:
-    if call.get("select_last_index"):
-        raise UnsupportedError("ties to the last index")
-    axis = call.axis(0)
-    return _drop_axes(call, _top_indices(call[0], axis, 1, call.op == "ArgMax"), [axis])
+    x, axis = call[0], call.axis(0)
+    last, from_end = x.shape[axis] - 1, call.get("select_last_index")
+    x = build.take(x, np.arange(last, -1, -1), axis) if from_end else x
+    index = top_indices(x, axis, 1, call.op == "ArgMax")
+    return _drop_axes(call, last - index if from_end else index, [axis])
+
+
+@converts("Hardmax")
+def _hardmax(call: Call) -> Node:
+    """Before opset 13, the axes from `axis` on count as one."""
+    x, axis = call[0], call.axis(-1 if call.opset >= 13 else 1)
+    rows = x if call.opset >= 13 else build.reshape(x, *x.shape[:axis], -1)
+    places = np.arange(rows.shape[axis]).reshape(-1, *(1,) * (len(rows.shape) - axis - 1))
+    hot = make("equal", top_indices(rows, axis, 1, largest=True), constant(places))
+    return build.reshape(as_type(hot, x.dtype), *x.shape)

@@ -1,17 +1,18 @@
-"""Converters for sums of products and sliding windows. Every contraction becomes the IR's one batched `matmul`."""
+"""Converters for sums of products. Every contraction becomes the IR's one batched `matmul`."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from icosa.frontend.converters import Call, UnsupportedError, converts, normal_axis
+from icosa.frontend.converters import Call, UnsupportedError, converts
 from icosa.frontend.onnx_layout import pad
+from icosa.frontend.onnx_windows import padding, window_indices, windows_of
 from icosa.ir import build
 from icosa.ir.graph import Node, constant, make
-from icosa.ir.types import F32, Array
+from icosa.ir.types import F32
 
 
 class _Term(NamedTuple):
@@ -111,14 +112,6 @@ def _einsum(call: Call) -> Node:
     return _contract(terms, labels(output, len(output) - 1 + hidden))
 
 
-def _padding(call: Call, count: int) -> tuple[str, list[int]]:
-    """The mode of automatic padding, and the explicit pads of `count` axes, which only apply without one."""
-    mode, pads = call.get("auto_pad") or "NOTSET", call.get("pads")
-    if mode not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
-        raise ValueError(f"there is no auto_pad {mode!r}")
-    return mode, pads if pads and mode == "NOTSET" else [0] * 2 * count
-
-
 def _kernel(call: Call) -> Sequence[int]:
     """The kernel size on each spatial axis, from the weights. The `kernel_shape` attribute must agree."""
     kernel = list(call[1].shape[2:])
@@ -128,51 +121,11 @@ def _kernel(call: Call) -> Sequence[int]:
     return kernel
 
 
-def _window_indices(call: Call, x: Node, kernel: Sequence[int], ceil_mode: bool = False) -> list[Array]:
-    """For each spatial axis, the position `[outputs, taps]` that each tap reads. Padding lies outside the axis."""
-    count = len(kernel)
-    mode, pads = _padding(call, count)
-    indices = []
-    for axis, (size, taps) in enumerate(zip(x.shape[2:], kernel, strict=True)):
-        stride, dilation = (call.get(name, [1] * count)[axis] for name in ("strides", "dilations"))
-        reach = dilation * (taps - 1) + 1
-        before, after = pads[axis::count]
-        if mode.startswith("SAME"):
-            total = max(0, (size - 1) // stride * stride + reach - size)
-            before = (total + (mode == "SAME_LOWER")) // 2
-            after = total - before
-        stop = min(size, size + after - reach + stride) if ceil_mode else size + after - reach + 1
-        if stop <= -before:
-            raise ValueError(f"a window of {reach} does not fit an axis of {size} with its padding")
-        indices.append(np.arange(-before, stop, stride)[:, None] + dilation * np.arange(taps))
-    return indices
-
-
-def _windows(x: Node, indices: list[Array], repeat_edges: bool = False) -> Node:
-    """`[batch, channels, outputs, taps, outputs, taps, ...]`. Padding is zero, or repeats a tap inside the window."""
-    shifted = []
-    for axis, index in enumerate(indices, 2):
-        size = x.shape[axis]
-        if repeat_edges:
-            inside = (index >= 0) & (index < size)
-            if not inside.any(1).all():
-                raise UnsupportedError("a window that holds only padding")
-            shifted.append(np.where(inside, index, np.take_along_axis(index, inside.argmax(1)[:, None], 1)))
-        else:
-            before = max(0, -int(index.min()))
-            x = pad(x, axis, before, max(0, int(index.max()) + 1 - size), constant(0.0))
-            shifted.append(index + before)
-    flat = np.zeros((), np.int64)
-    for size, index in zip(x.shape[2:], shifted, strict=True):
-        flat = flat[..., None, None] * size + index
-    return build.take(build.reshape(x, *x.shape[:2], -1), flat, 2)
-
-
 @converts("Conv")
 def _conv(call: Call) -> Node:
     x, weights, bias, groups = call[0], call[1], call.optional(2), call.get("group", 1)
     spatial = range(len(x.shape) - 2)
-    windows = _windows(x, _window_indices(call, x, _kernel(call)))
+    windows = windows_of(x, window_indices(call, x.shape[2:], _kernel(call)))
     windows = build.reshape(windows, x.shape[0], groups, -1, *windows.shape[2:])
     y = _contract(
         [
@@ -185,27 +138,37 @@ def _conv(call: Call) -> Node:
     return y + build.reshape(bias, -1, *(1 for _ in spatial)) if bias else y
 
 
+def _transposed_pads(call: Call, axis: int, full: int, same: int) -> tuple[int, int]:
+    """What is cut from each end of an axis of the `full` result. Automatic padding aims at the size `same`."""
+    count = len(call[0].shape) - 2
+    mode, pads = padding(call, count)
+    sizes = call.get("output_shape")
+    if not sizes and not mode.startswith("SAME"):
+        return pads[axis], pads[axis + count]
+    wanted = sizes[axis - count] if sizes else min(same, full)
+    excess = max(full - wanted, 0)
+    before = excess // 2 if mode == "SAME_UPPER" else excess - excess // 2
+    return before, full - wanted - before
+
+
 @converts("ConvTranspose")
 def _conv_transpose(call: Call) -> Node:
     """A convolution, with the taps reversed, of the input spread out with zeros."""
     x, weights, groups = call[0], call[1], call.get("group", 1)
     count = len(_kernel(call))
     strides, dilations = (call.get(name, [1] * count) for name in ("strides", "dilations"))
-    mode, pads = _padding(call, count)
     extra = call.get("output_padding", [0] * count)
     weights = build.move_axis(build.reshape(weights, groups, -1, *weights.shape[1:]), 1, 2)
     weights = build.reshape(weights, -1, *weights.shape[2:])
     for axis, size in enumerate(x.shape[2:]):
         reach = dilations[axis] * (weights.shape[axis + 2] - 1)
-        places = np.arange(
-            pads[axis] - reach, (size - 1) * strides[axis] + 1 + reach + extra[axis] - pads[axis + count]
-        )
+        full = (size - 1) * strides[axis] + 1 + reach + extra[axis]
+        before, after = _transposed_pads(call, axis, full, size * strides[axis])
+        places = np.arange(before - reach, full - after)
         index = np.where((places % strides[axis] == 0) & (places >= 0), (places // strides[axis]).clip(max=size), size)
         x = build.take(pad(x, axis + 2, 0, 1, constant(0.0)), index, axis + 2)
         weights = build.take(weights, np.arange(weights.shape[axis + 2])[::-1], axis + 2)
     plain = replace(call.with_attributes(group=groups, dilations=dilations), operands=[x, weights, call.optional(2)])
-    if call.get("output_shape") or mode.startswith("SAME"):
-        raise UnsupportedError("automatic padding", reads=[_conv(plain)])
     return _conv(plain)
 
 
@@ -213,49 +176,3 @@ def _conv_transpose(call: Call) -> Node:
 def _deformable_conv(call: Call) -> Node:
     """Imports DeformConv as a plain convolution, for the rules: its offsets move taps, never channels."""
     raise UnsupportedError(reads=[_conv(replace(call, operands=call.operands[:2]))])
-
-
-@converts("CumSum")
-def _cumulative_sum(call: Call) -> Node:
-    """A prefix sum in log n rounds: each adds the partial sums from twice as far back."""
-    x = call[0]
-    if call[1].data is None:
-        raise UnsupportedError("an axis that depends on the data", reads=[x + build.reduce_sum(x, range(len(x.shape)))])
-    axis, zero = normal_axis(call[1].array.item(), len(x.shape)), constant(0, dtype=x.dtype)
-    reverse = call.get("reverse")
-
-    def delayed(y: Node, distance: int) -> Node:
-        return pad(y, axis, *((-distance, distance) if reverse else (distance, -distance)), zero)
-
-    x = delayed(x, 1) if call.get("exclusive") else x
-    for bit in range((x.shape[axis] - 1).bit_length()):
-        x = x + delayed(x, 1 << bit)
-    return x
-
-
-def _pool_indices(call: Call) -> list[Array]:
-    return _window_indices(call, call[0], call.get("kernel_shape"), call.get("ceil_mode"))
-
-
-def _pooled(reduce: Callable[[Node, range], Node], windows: Node) -> Node:
-    """Reduces each window's taps, and drops their axes."""
-    y = reduce(windows, range(3, len(windows.shape), 2))
-    return build.reshape(y, *y.shape[:2], *y.shape[2::2])
-
-
-@converts("MaxPool")
-def _max_pool(call: Call) -> Node:
-    call.ignore("storage_order")  # it only orders the indices, a result that is refused
-    return _pooled(build.reduce_max, _windows(call[0], _pool_indices(call), repeat_edges=True))
-
-
-@converts("AveragePool")
-def _average_pool(call: Call) -> Node:
-    x, indices = call[0], _pool_indices(call)
-    totals = _pooled(build.reduce_sum, _windows(x, indices))
-    if not call.get("count_include_pad"):
-        ones = constant(np.ones((1, 1, *x.shape[2:])))
-        return totals / _pooled(build.reduce_sum, _windows(ones, indices))
-    if call.get("ceil_mode"):
-        raise UnsupportedError("ceil_mode with counted padding", reads=[totals])
-    return totals / math.prod(call.get("kernel_shape"))

@@ -1,17 +1,28 @@
 """Converters for ONNX Runtime's common fused ops. Any other op of its domain is `unverified`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
+from onnx import TensorProto
 
-from icosa.frontend.converters import Call, Converter, UnsupportedError, as_op, converts, stand_in
+from icosa.frontend import onnx_ops  # noqa: F401 (it fills CONVERTERS)
+from icosa.frontend.converters import (
+    CONVERTERS,
+    Call,
+    Converter,
+    UnsupportedError,
+    as_op,
+    converts,
+    normal_axis,
+    stand_in,
+)
 from icosa.frontend.onnx_activations import activation_named
-from icosa.frontend.onnx_arithmetic import plus
+from icosa.frontend.onnx_arithmetic import REDUCTIONS, plus
 from icosa.frontend.onnx_contraction import matmul
 from icosa.frontend.onnx_norms import normalised, standardised, trailing_axes
-from icosa.frontend.onnx_quantised import dequantised, requantised
+from icosa.frontend.onnx_quantised import dequantised, requantised, scaled_pair
 from icosa.ir import build
 from icosa.ir.graph import Node, constant, make
 from icosa.ir.types import F32, Type
@@ -104,7 +115,7 @@ def _quantised_gemm(call: Call) -> Node:
     return requantised(call, y, 7) if call.optional(7) else y
 
 
-@_contrib("QLinearSigmoid", "QLinearLeakyRelu")
+@_contrib("QLinearSigmoid", "QLinearLeakyRelu", "QLinearReduceMean")
 def _quantised_function(call: Call) -> Node:
     x = dequantised(call[0], call[1], call.optional(2))
     return requantised(call, as_op(call, call.op.removeprefix("QLinear"), x), 3)
@@ -116,13 +127,86 @@ def _quantised_softmax(call: Call) -> Node:
     return _quantised_function(replace(call.with_defaults(axis=-1), opset=call.get("opset", call.opset)))
 
 
-@_contrib("QLinearGlobalAveragePool", "QLinearAveragePool")
-def _quantised_pool(call: Call) -> Node:
-    if not call.get("channels_last"):
-        return _quantised_function(call)
+def _channels_last(call: Call, converter: Converter) -> Node:
+    """Runs a converter that takes and gives its channels first."""
     x = call.types.assign(build.move_axis(call[0], -1, 1), call.element_type(0))
-    y = _quantised_function(replace(call, operands=[x, *call.operands[1:]]))
-    return call.types.assign(build.move_axis(y, 1, -1), call.types.of(y))
+    y = converter(replace(call, operands=[x, *call.operands[1:]]))
+    first = y if isinstance(y, Node) else y[0]
+    return call.types.assign(build.move_axis(first, 1, -1), call.types.of(first) or call.element_type(0))
+
+
+@_contrib("QLinearGlobalAveragePool", "QLinearAveragePool", "QLinearConv")
+def _quantised_window(call: Call) -> Node:
+    converter = scaled_pair if call.op == "QLinearConv" else _quantised_function
+    return _channels_last(call, converter) if call.get("channels_last") else converter(call)
+
+
+@_contrib("NhwcMaxPool")
+def _max_pool_with_channels_last(call: Call) -> Node:
+    return _channels_last(call, CONVERTERS["MaxPool"])
+
+
+def _dequantised_from(call: Call, first: int) -> Node:
+    """The operand at `first`, with the scale and zero point that follow it."""
+    return dequantised(call[first], call[first + 1], call.optional(first + 2))
+
+
+@_contrib("QLinearConcat")
+def _quantised_concat(call: Call) -> Node:
+    parts = (_dequantised_from(call, first) for first in range(2, len(call.operands), 3))
+    return requantised(call, as_op(call, "Concat", *parts), 0)
+
+
+@_contrib("QLinearWhere")
+def _quantised_where(call: Call) -> Node:
+    return requantised(call, build.select(call[0], _dequantised_from(call, 1), _dequantised_from(call, 4)), 7)
+
+
+@_contrib("MatMulInteger16")
+def _matmul_of_16_bits(call: Call) -> Node:
+    return call.types.assign(as_op(call, "MatMulInteger", call[0], call[1]), TensorProto.INT32)
+
+
+@_contrib("DynamicQuantizeLSTM")
+def _quantised_lstm(call: Call) -> Sequence[Node]:
+    """An LSTM whose weights are transposed, with a scale for each direction, or for each of its outputs too."""
+
+    def weights(position: int, parameters: int) -> Node:
+        scale, zero = (build.reshape(call[i], call[position].shape[0], 1, -1) for i in (parameters, parameters + 1))
+        return build.transpose(dequantised(call[position], scale, zero), 0, 2, 1)
+
+    operands = [call[0], weights(1, 8), weights(2, 10), *call.operands[3:8]]
+    results = CONVERTERS["LSTM"](replace(call, op="LSTM", operands=operands))
+    assert not isinstance(results, Node)
+    return results
+
+
+@_contrib("GatherBlockQuantized")
+def _quantised_gather(call: Call) -> Node:
+    """Bytes hold several values along the last axis, from their low bits up. Their zero point is half their range."""
+    table, zero, bits = call[0], call.optional(3), call.get("bits", 4)
+    if call.element_type(0) == TensorProto.UINT8:
+        table = _unpacked(table, bits)
+        middle, last = constant(2.0 ** (bits - 1)), len(table.shape) - 1
+        zero = build.sliced(_unpacked(zero, bits), last, 0, call[2].shape[-1]) if zero else middle
+    values = dequantised(table, call[2], zero, call.get("quantize_axis", 1), call.get("block_size", 128))
+    return build.take(values, call[1], normal_axis(call.get("gather_axis", 0), len(values.shape)))
+
+
+@_contrib("CDist")
+def _distances(call: Call) -> Node:
+    (a, b), metric = call.operands, call.get("metric", "sqeuclidean")
+    if metric not in ("euclidean", "sqeuclidean"):
+        raise UnsupportedError(f"the metric {metric}")
+    differences = build.reshape(a, a.shape[0], 1, -1) - b
+    norm = REDUCTIONS["ReduceL2" if metric == "euclidean" else "ReduceSumSquare"]
+    return build.reshape(norm(differences, [2]), a.shape[0], -1)
+
+
+def _unpacked(packed: Node, bits: int) -> Node:
+    """The fields of each byte, from its low bits up, along the last axis."""
+    fields = packed.array.astype(np.uint8)[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)
+    return constant((fields & (1 << bits) - 1).reshape(*packed.shape[:-1], -1), packed.name, F32)
 
 
 @_contrib("MatMulNBits")
@@ -131,8 +215,7 @@ def _matmul_n_bits(call: Call) -> Node:
     bits, inputs, outputs, block = call.get("bits", 4), call.get("K"), call.get("N"), call.get("block_size")
 
     def unpacked(packed: Node) -> Node:
-        fields = packed.array.astype(np.uint8).reshape(outputs, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8)
-        return constant((fields & (1 << bits) - 1).reshape(outputs, -1), packed.name, F32)
+        return _unpacked(build.reshape(packed, outputs, -1), bits)
 
     if 8 % bits or call.optional(4):
         raise UnsupportedError("grouped indices, or a bit width that does not divide a byte", reason="unknown")

@@ -1,4 +1,4 @@
-"""Converters for ops that only move values: shapes, slices, padding, gathers and scatters."""
+"""Converters for ops that only move values: shapes, slices, padding and gathers."""
 
 import math
 from collections.abc import Sequence
@@ -10,11 +10,10 @@ from onnx import TensorProto
 
 from icosa.frontend.converters import CONVERTERS, Call, UnsupportedError, converts, normal_axis
 from icosa.frontend.onnx_arithmetic import as_type
+from icosa.frontend.tensors import ir_dtype
 from icosa.ir import build
 from icosa.ir.graph import Node, constant, make
 from icosa.ir.types import I32, Shape, Type
-
-_MOST_WRITES = 256  # at run-time indices, in one op
 
 CONVERTERS.update(
     {
@@ -180,7 +179,7 @@ def _gather_elements(call: Call) -> Node:
     return make("take_along", x, index, axis=axis)
 
 
-def _flat_index(index: Node, shape: Shape) -> Node:
+def flat_index(index: Node, shape: Shape) -> Node:
     """Coordinates on the last axis of `index`, as one index into that many leading axes of `shape`."""
     depth = index.shape[-1]
     flat, *others = (build.take(index, np.array(axis), len(index.shape) - 1) for axis in range(depth))
@@ -191,62 +190,18 @@ def _flat_index(index: Node, shape: Shape) -> Node:
 
 @converts("GatherND")
 def _gather_nd(call: Call) -> Node:
-    x, index = call[0], call[1]
-    if call.get("batch_dims"):
-        raise UnsupportedError("batch_dims")
-    return build.take(build.reshape(x, -1, *x.shape[index.shape[-1] :]), _flat_index(index, x.shape))
+    x, index, shared = call[0], call[1], call.get("batch_dims", 0)
+    indexed, rest = x.shape[shared : shared + index.shape[-1]], x.shape[shared + index.shape[-1] :]
+    places = flat_index(index, indexed)
+    if not shared:
+        return build.take(build.reshape(x, -1, *rest), places)
+    table = build.reshape(x, math.prod(x.shape[:shared]), math.prod(indexed), math.prod(rest))
+    rows = build.reshape(places, table.shape[0], -1, 1)
+    rows = build.broadcast(rows, (*rows.shape[:2], table.shape[2]))
+    return build.reshape(make("take_along", table, rows, axis=1), *places.shape, *rest)
 
 
-def _overwrite(x: Node, updates: Node, places: Any) -> Node:
-    """`x` with constant `places` taken from `updates`."""
-    index = build.positions(x)
-    index[places] = x.size + build.positions(updates)
-    return build.select_elements(build.concat([build.reshape(x, -1), build.reshape(updates, -1)], 0), index)
-
-
-@converts("ScatterND")
-def _scatter_nd(call: Call) -> Node:
-    x, index, updates = call[0], call[1], call[2]
-    if call.get("reduction", "none") != "none":
-        raise UnsupportedError("a reduction")
-    if index.data is not None:
-        return _overwrite(x, updates, tuple(np.moveaxis(index.array, -1, 0)))
-    places, row_shape = build.reshape(_flat_index(index, x.shape), -1), x.shape[index.shape[-1] :]
-    if places.size > _MOST_WRITES:
-        raise UnsupportedError(f"over {_MOST_WRITES} indices that depend on the data")
-    table, rows = build.reshape(x, -1, *row_shape), build.reshape(updates, -1, *row_shape)
-    for n in range(places.size):
-        table = make("update", table, build.sliced(rows, 0, n, n + 1), build.take(places, np.array(n)), axis=0)
-    return build.reshape(table, *x.shape)
-
-
-@converts("TensorScatter")
-def _tensor_scatter(call: Call) -> Node:
-    """A key-value cache's write: each row of the batch has its own start."""
-    cache, rows, axis = call[0], call[1], call.axis(-2)
-    if call.get("mode", "linear") != "linear" or axis == 0:
-        raise UnsupportedError("a circular cache, or a write along the batch")
-    starts = call.optional(2) or constant(np.zeros(cache.shape[0], np.int64))
-    return _written_by_row(cache, rows, starts, axis)
-
-
-def _written_by_row(table: Node, rows: Node, starts: Node, axis: int) -> Node:
-    """Each row of the batch is written from its own start."""
-    written = []
-    for n in range(table.shape[0]):
-        own_table, own_rows = (build.sliced(x, 0, n, n + 1) for x in (table, rows))
-        written.append(make("update", own_table, own_rows, build.take(starts, np.array(n)), axis=axis))
-    return build.concat(written, 0)
-
-
-def _place_of_each_row(index: Node) -> Node | None:
-    """One value for each row of the batch, if `index` only broadcasts those."""
-    rows, source = index.shape[0], index.inputs[0] if index.op == "broadcast" else index
-    has_one_a_row = len(source.shape) == len(index.shape) and source.size == source.shape[0] == rows
-    return build.reshape(source, rows) if has_one_a_row else None
-
-
-def _one_hot(index: Node, depth: int, axis: int, negative_from_end: bool = True) -> Node:
+def one_hot(index: Node, depth: int, axis: int, negative_from_end: bool = True) -> Node:
     """Whether each index equals its position along a new axis."""
     index = build.reshape(index, *index.shape[:axis], 1, *index.shape[axis:])
     if negative_from_end and (not index.proven or index.bounds[0] < 0):
@@ -259,21 +214,38 @@ def _one_hot_values(call: Call) -> Node:
     index, (depth,) = as_type(call[0], I32), call.integers(1) or []
     off, on = (build.take(call[2], np.array(i)) for i in (0, 1))
     axis = call.axis(-1, len(index.shape) + 1)
-    return build.select(_one_hot(index, depth, axis, negative_from_end=call.opset >= 11), on, off)
+    return build.select(one_hot(index, depth, axis, negative_from_end=call.opset >= 11), on, off)
 
 
-@converts("ScatterElements", "Scatter")
-def _scatter_elements(call: Call) -> Node:
-    x, index, updates, axis = call[0], call[1], call[2], call.axis(0)
-    others_match = all(a == axis or m == n for a, (m, n) in enumerate(zip(x.shape, index.shape, strict=True)))
-    if call.get("reduction", "none") != "none" or not others_match:
-        raise UnsupportedError("a reduction, or indices that do not span the other axes")
-    if index.shape[axis] == 1 and (place := build.single_value(index)):
-        return make("update", x, updates, place, axis=axis)
-    if index.shape[axis] == 1 and axis > 0 and x.shape[0] <= _MOST_WRITES and (places := _place_of_each_row(index)):
-        return _written_by_row(x, updates, places, axis)
-    # The last update of each place, counted from 1, or 0 where there is none.
-    hits = _one_hot(index, x.shape[axis], axis)
-    order = np.arange(1, index.shape[axis] + 1).reshape(-1, *(1,) * (len(x.shape) - axis - 1))
-    last = build.reshape(build.reduce_max(build.select(hits, constant(order), 0), [axis + 1]), *x.shape)
-    return build.select(last, make("take_along", updates, build.maximum(last - 1, 0), axis=axis), x)
+@converts("Trilu")
+def _triangle(call: Call) -> Node:
+    x, (rows, columns) = call[0], call[0].shape[-2:]
+    diagonal = constant(np.arange(columns) - np.arange(rows)[:, None])
+    offset = build.reshape(call.optional(1) or constant(0))
+    return build.select(diagonal < offset if call.get("upper", 1) else diagonal > offset, 0, x)
+
+
+@converts("EyeLike")
+def _eye_like(call: Call) -> Node:
+    (rows, columns), kind = call[0].shape, call.get("dtype") or call.element_type(0) or TensorProto.FLOAT
+    return call.types.assign(constant(np.eye(rows, columns, call.get("k", 0)), dtype=ir_dtype(kind)), kind)
+
+
+@converts("Compress")
+def _compress(call: Call) -> Node:
+    if call[1].data is None:
+        raise UnsupportedError("a shape that depends on the data")
+    x, axis = (call[0], call.axis(0)) if "axis" in call.attributes else (build.reshape(call[0], -1), 0)
+    return build.take(x, np.flatnonzero(call[1].array), axis)
+
+
+@converts("ReverseSequence")
+def _reverse_sequence(call: Call) -> Node:
+    x, batch_axis, time_axis = call[0], call.get("batch_axis", 1), call.get("time_axis", 0)
+
+    def along(vector: Node, axis: int) -> Node:
+        return build.reshape(vector, -1, *(1,) * (len(x.shape) - axis - 1))
+
+    time, length = along(constant(np.arange(x.shape[time_axis])), time_axis), along(call[1], batch_axis)
+    source = build.clamp(build.select(time < length, length - 1 - time, time), 0, x.shape[time_axis] - 1)
+    return make("take_along", x, build.broadcast(source, x.shape), axis=time_axis)

@@ -6,10 +6,13 @@ cancels for values far from zero.
 
 import math
 
+import numpy as np
+
 from icosa.frontend.converters import Call, UnsupportedError, converts, normal_axis
 from icosa.frontend.onnx_arithmetic import REDUCTIONS, mean, plus
+from icosa.frontend.onnx_layout import pad
 from icosa.ir import build
-from icosa.ir.graph import Node, make
+from icosa.ir.graph import Node, constant, make
 
 _SMALL_OFFSET = 16  # in standard deviations: scaling before subtracting such a mean loses at most 4 bits
 
@@ -98,3 +101,12 @@ def _lp_norm(call: Call) -> Node:
     if (p := call.get("p", 2)) not in (1, 2):
         raise ValueError(f"p is {p}, and must be 1 or 2")
     return call[0] / build.maximum(REDUCTIONS[f"ReduceL{p}"](call[0], [call.axis(-1)]), 1e-30)
+
+
+@converts("LRN")
+def _local_response_norm(call: Call) -> Node:
+    x, size = call[0], call.get("size")
+    squares = pad(x * x, 1, (size - 1) // 2, size // 2, constant(0.0))
+    windows = build.take(squares, np.arange(x.shape[1])[:, None] + np.arange(size), 1)
+    energy = build.reshape(build.reduce_sum(windows, [2]), *x.shape) * (call.get("alpha", 1e-4) / size)
+    return x * make("pow", energy + call.get("bias", 1.0), -call.get("beta", 0.75))

@@ -4,7 +4,7 @@ import numpy as np
 from onnx import TensorProto
 
 from icosa.frontend.converters import Call, UnsupportedError, as_op, converts, normal_axis
-from icosa.frontend.onnx_arithmetic import as_type, rounded
+from icosa.frontend.onnx_arithmetic import as_type
 from icosa.frontend.tensors import integer_range, ir_dtype
 from icosa.ir import build
 from icosa.ir.graph import Node, make
@@ -32,7 +32,7 @@ def _quantised(x: Node, scale: Node, zero: Node | None, kind: int | None, axis: 
     y = x / _along(scale, x, axis, block)
     if not kind or ir_dtype(kind) == F32:
         raise UnsupportedError("a float or unknown target type", reads=[as_type(y, zero.dtype if zero else F32)])
-    y = rounded(y) + _along(zero, x, axis, block) if zero else rounded(y)
+    y = make("round", y) + _along(zero, x, axis, block) if zero else make("round", y)
     if y.data is not None:  # a served cast saturates, but a folded one overflows
         y = build.clamp(y, *integer_range(kind))
     return build.clamp(make("to_int", y), *integer_range(kind))
@@ -68,8 +68,8 @@ def _dynamic_quantise(call: Call) -> list[Node]:
     x = call[0]
     high, low = (build.maximum(build.reshape(build.reduce_max(y, range(len(x.shape)))), 0) for y in (x, -x))
     scale = build.select(high + low > 0, (high + low) / 255, 1)
-    zero = rounded(low / scale)
-    y, zero = (build.clamp(make("to_int", value), 0, 255) for value in (rounded(x / scale) + zero, zero))
+    zero = make("round", low / scale)
+    y, zero = (build.clamp(make("to_int", value), 0, 255) for value in (make("round", x / scale) + zero, zero))
     return [y, scale, zero]
 
 
@@ -82,7 +82,7 @@ def _integer_product(call: Call) -> Node:
 
 
 @converts("QLinearMatMul", "QLinearConv", "com.microsoft::QLinearAdd", "com.microsoft::QLinearMul")
-def _scaled_pair(call: Call) -> Node:
+def scaled_pair(call: Call) -> Node:
     op, axis = call.op.removeprefix("QLinear"), 0 if call.op == "QLinearConv" else -1
     x, weights = (
         dequantised(call[0], call[1], call.optional(2), -2),

@@ -16,7 +16,8 @@ from icosa.ir.types import F32, LIMIT
 
 # The ops whose integer result can leave the range of its type.
 _OVERFLOWING = frozenset(
-    "Abs Add CumSum Einsum Gemm MatMul Mul Neg PRelu Pow ReduceL1 ReduceSum ReduceSumSquare Sub".split()  # noqa: SIM905
+    "Abs Add CumProd CumSum Einsum Gemm MatMul Mul Neg PRelu Pow ReduceL1 ReduceProd ReduceSum "  # noqa: SIM905
+    "ReduceSumSquare Sub".split()
 )
 # The ops that give other bits for a uint64 than for the int64 with the same bits.
 _SIGN_SENSITIVE = frozenset(

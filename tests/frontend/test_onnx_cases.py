@@ -13,7 +13,7 @@ from icosa.ir.graph import evaluate
 
 NORMALISES = re.compile(r"softmax|_sce_|(?<!linear_)attention|log_sum_exp|logcumsumexp")
 # Served integers have 31 bits with their sign, and an input that indexes a table starts at 0. These say so.
-CLEAR_REFUSALS = re.compile("may overflow 32 bits|takes whole numbers from")
+CLEAR_REFUSALS = re.compile("may overflow 32 bits|does not fit 32 bits|takes whole numbers from")
 IMPORTED_TYPES = (np.float32, np.int64, np.int32, np.int8, np.uint8, bool)
 
 

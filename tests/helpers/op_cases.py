@@ -16,7 +16,9 @@ from icosa.ir.artifact.container import Artifact
 from icosa.pipeline import Pipeline
 from icosa.rules.policy_file import load_policy
 
-ILL_CONDITIONED = (
+LEFT_OUT = (
+    # It counts taps beyond the padding, which ONNX Runtime and the other cases do not.
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
     "test_dynamicquantizelinear",  # -2.5 / (5 / 255) is a tie, which the last bit of the scale decides
     "test_log1p_near_negative_one_float64",  # the input is -1 in float32
     "test_sce_small_loss",  # log(1 + 3e-8), for which ONNX Runtime gives 0
@@ -52,7 +54,7 @@ class Case:
         """Whether all its tensors are of types that serving has, none is empty, and no input is NaN."""
         is_plain = all(map(_is_plain, itertools.chain(self.inputs.values(), self.outputs)))
         has_numbers = bool(self.inputs) and is_plain and not any(np.isnan(x).any() for x in self.inputs.values())
-        return has_numbers and not self.name.startswith(ILL_CONDITIONED)
+        return has_numbers and not self.name.startswith(LEFT_OUT)
 
     @cached_property
     def pipeline(self):

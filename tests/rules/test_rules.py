@@ -65,7 +65,7 @@ BROKEN = {
     "unverified": [lambda g, x: g.Mystery(x, domain="custom")],
     "no-integer-form": [
         lambda g, x: g.Det(g.Reshape(x, [0, 2, 4, 4])),
-        lambda g, x: g.Pow(g.Abs(x), g.ReduceMax(x, [1])),
+        lambda g, x: g.NonZero(x),
         lambda g, x: g.Mul(n := g.Cast(x, to=7), n),
     ],
 }

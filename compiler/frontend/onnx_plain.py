@@ -1,0 +1,48 @@
+"""Rewrites a model so that it holds only tensors of numbers, and ops that both icosa and ONNX Runtime can run.
+
+A ZipMap's output becomes the tensor of scores that it wraps. A string becomes its position in one list of the model's
+strings. QONNX's ops become the standard ops that define them.
+"""
+
+import json
+from typing import Any
+
+import onnx
+from onnx import TensorProto, helper
+
+from icosa.frontend.onnx_qonnx import with_standard_quantisers
+from icosa.frontend.onnx_strings import number_strings, text
+
+_LABELS = "icosa.labels"  # the key of the metadata that records what was replaced
+
+
+def _unzip_maps(graph: onnx.GraphProto) -> dict[str, list[Any]]:
+    """Replaces each ZipMap that gives an output. Returns the keys of each, which now name that output's columns."""
+    columns, outputs = {}, {value.name: value for value in graph.output}
+    for node in graph.node:
+        if (node.domain, node.op_type) == ("ai.onnx.ml", "ZipMap") and node.output and node.output[0] in outputs:
+            name = node.output[0]
+            columns[name] = [key for x in node.attribute for key in (*x.ints, *(text(s) for s in x.strings))]
+            outputs[name].type.CopyFrom(helper.make_tensor_type_proto(TensorProto.FLOAT, [None, len(columns[name])]))
+            node.domain, node.op_type = "", "Identity"
+            del node.attribute[:]
+    return columns
+
+
+def plain_model(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The rewritten model. `model` itself may be changed."""
+    strings = number_strings(model.graph)
+    columns = _unzip_maps(model.graph)
+    if columns and not any(entry.domain in ("", "ai.onnx") for entry in model.opset_import):
+        model.opset_import.append(helper.make_opsetid("", 13))
+    model = with_standard_quantisers(model)
+    kept = {entry.key: entry.value for entry in model.metadata_props if entry.key != _LABELS}
+    record = {_LABELS: json.dumps({"strings": strings, "columns": columns})} if strings or columns else {}
+    helper.set_model_props(model, kept | record)
+    return model
+
+
+def labels_of(model: object) -> dict[str, Any] | None:
+    """What `plain_model` replaced, if anything: the `strings` in order, and the class of each output's `columns`."""
+    entries = model.metadata_props if isinstance(model, onnx.ModelProto) else []
+    return next((json.loads(entry.value) for entry in entries if entry.key == _LABELS), None)
