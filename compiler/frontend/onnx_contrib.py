@@ -64,12 +64,16 @@ def _skip_norm(call: Call) -> list[Node]:
 
 
 @_contrib("EmbedLayerNormalization")
-def _embed_norm(call: Call) -> Node:
-    call.ignore("mask_index_type")  # it only shapes a result that is refused
+def _embed_norm(call: Call) -> list[Node]:
+    """Its second result counts each row's tokens that the mask keeps."""
+    call.ignore("mask_index_type")  # it only says whether there is that result
     places = call.optional(8) or constant(np.arange(call[0].shape[1]))
     x = build.take(call[2], call[0]) + build.take(call[3], places)
     segments = call.optional(1)
-    return _last_axis_norm(call, x + build.take(call[4], segments) if segments else x, call[5], call[6])
+    x = x + build.take(call[4], segments) if segments else x
+    mask = call.optional(7) or constant(np.zeros(call[0].shape, np.int64))
+    lengths = build.reshape(build.reduce_sum(make("equal", mask, 1), [1]), -1)
+    return [_last_axis_norm(call, x, call[5], call[6]), call.types.assign(lengths, TensorProto.INT32), x]
 
 
 @_contrib("FusedGemm")

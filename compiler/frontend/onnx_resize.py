@@ -35,7 +35,8 @@ class _Axis:
             case "half_pixel":
                 return centred
             case "half_pixel_symmetric":
-                return centred + self.size / 2 * (1 - self.new_size / (self.scale * self.size))
+                offset = self.size / 2 * (1 - self.new_size / (self.scale * self.size))
+                return (offset + (place.astype(np.float64) + 0.5) / self.scale - 0.5).astype(np.float32)
             case "pytorch_half_pixel":
                 return centred if self.new_size > 1 else place
             case "tf_half_pixel_for_nn":

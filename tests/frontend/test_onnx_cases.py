@@ -9,7 +9,6 @@ from op_cases import node_cases
 import icosa
 from icosa.backends.targets import host_targets, planned
 from icosa.frontend.converters import CONVERTERS
-from icosa.ir.graph import evaluate
 
 NORMALISES = re.compile(r"softmax|_sce_|(?<!linear_)attention|log_sum_exp|logcumsumexp")
 # Served integers have 31 bits with their sign, and an input that indexes a table starts at 0. These say so.
@@ -64,10 +63,8 @@ class Checker:
             return
         if any(node.op == "opaque" or not node.size for node in program.nodes):
             return
-        given = {x: case.inputs[x.name].astype("f" if x.dtype == "f32" else "q")[None] for x in program.inputs}
         for stage in (program, case.pipeline.recognised):
-            values = evaluate(stage.nodes, given)
-            pairs = zip((values[x][0] for x in stage.outputs.values()), case.outputs, strict=True)
+            pairs = zip(case.evaluated(stage), case.outputs, strict=True)
             self.note(case, stage.stage, all(a.shape == b.shape and np.allclose(a, b, 2e-3, 1e-4) for a, b in pairs))
 
     def served_program(self, case):

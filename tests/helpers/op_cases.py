@@ -7,12 +7,14 @@ from functools import cached_property
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx.backend.test.loader import load_model_tests
 
 import icosa
 from icosa.frontend.source import Source
 from icosa.geometry.icosian.snap import Snap
 from icosa.ir.artifact.container import Artifact
+from icosa.ir.graph import evaluate
 from icosa.pipeline import Pipeline
 from icosa.rules.policy_file import load_policy
 
@@ -93,6 +95,15 @@ class Case:
     def program(self):
         return self.pipeline.lowered(self.pipeline.snaps(Snap())).program
 
+    def imported(self):
+        """The float program's outputs, in order."""
+        return self.evaluated(self.pipeline.imported)
+
+    def evaluated(self, program):
+        given = {x: np.asarray(self.inputs[x.name], "f" if x.dtype == "f32" else "q")[None] for x in program.inputs}
+        values = evaluate(program.nodes, given)
+        return [values[x][0] for x in program.outputs.values()]
+
     def served(self, backend="reference", target=None):
         """The served program's outputs, in order."""
         session = icosa.Session(Artifact(self.program, {}), backend, target=target)
@@ -112,3 +123,9 @@ def node_cases():
         inputs, outputs = test.data_sets[0]
         names = (x.name for x in test.model.graph.input)
         yield Case(test.name, test.model, dict(zip(names, inputs, strict=True)), list(outputs))
+
+
+def run_onnx_runtime(model, inputs):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"]).run(None, inputs)
