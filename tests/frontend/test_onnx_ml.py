@@ -15,6 +15,7 @@ import icosa
 from icosa.frontend.onnx_plain import labels_of, plain_model
 from icosa.frontend.source import open_source
 from icosa.ir.artifact.container import Artifact
+from icosa.ir.graph import evaluate
 from icosa.pipeline import Pipeline
 
 MODES = ["BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ"]
@@ -79,7 +80,9 @@ def test_support_vector_classifiers(tmp_path, rng, classes, probability):
     """The float program is checked, since the served one rounds so long a sum's weights."""
     path, x = fitted(tmp_path, rng, svm.SVC(probability=probability, random_state=0), classes)
     model = open_source(path).model
-    label, scores = Case("", model, {"X": x}, []).evaluated(open_source(path).read(batch=len(x)).program)
+    program = open_source(path).read().program
+    values = evaluate(program.nodes, {program.inputs[0]: x[:, None]})
+    label, scores = (values[y][:, 0] for y in program.outputs.values())
     expected_label, expected_scores = run_onnx_runtime(model, {"X": x})
     assert np.array_equal(label, expected_label)
     assert np.allclose(scores, expected_scores, atol=5e-3 if probability else 1e-4)
@@ -111,7 +114,6 @@ def test_every_mode_of_split_and_of_aggregate(rng, aggregate):
         "target_nodeids": nodes[is_leaf],
         "target_ids": rng.integers(0, 3, is_leaf.sum()),
         "target_weights": rng.standard_normal(is_leaf.sum()),
-        "base_values": np.array([0.5, -1.0, 2.0]),
     }
     lists = {name: values.tolist() for name, values in attributes.items()}
     values = {"x": rng.integers(-2, 3, (50, 3)).astype(np.float32)}

@@ -228,7 +228,7 @@ REFUSED = {
     "y, a, b, c, d = BatchNormalization(x, w, w, w, w)": (9, "training mode"),
     "a = Cast<to=22>(x) y = Cast<to=6>(a)": (21, "rounding is not specified"),
     "a = Cast<to=6>(x) y = ReduceLogSumExp(a)": (21, "an integer log-sum-exp"),
-    "a = ArgMax(x) y = Gather(words, a)": (21, "a tensor of string values"),
+    "a = ArgMax(x) b = Gather(words, a) y = StringConcat(b, b)": (21, "a tensor of string values"),
     'a = Constant<value=string{"2.5"}>() b = Cast<to=1>(a) y = Add(x, b)': (21, "a tensor of string values"),
     "y = MaxPool<kernel_shape=[2], dilations=[4], pads=[1, 1]>(x)": (21, "only padding"),
 }
