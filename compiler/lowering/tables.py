@@ -26,6 +26,7 @@ _MOST_OCTAVES = 64
 _VALUE_BITS, _RISE_BITS, _EXPONENT_BITS = 14, 10, 8  # of an entry, from its top
 _VALUE_SHIFT = _RISE_BITS + _EXPONENT_BITS
 _RISE_MASK, _RISE_BIAS, _EXPONENT_MASK = (1 << _RISE_BITS) - 1, 1 << (_RISE_BITS - 1), (1 << _EXPONENT_BITS) - 1
+_SMALL_TABLE, _MANY_ELEMENTS = 2048, 32
 
 
 @dataclass(frozen=True)
@@ -139,6 +140,11 @@ def fit(chain: Chain, signed: bool) -> Table | None:
                 rises[:, 0] = 0
             return Table(starts.reshape(len(signs), -1), rises.reshape(len(signs), -1), low, bits, error, below, above)
     return None
+
+
+def pays(table: Table, elements: int) -> bool:
+    """Whether the time that a table saves on this many elements is worth its size, beside a function's own 6 KB."""
+    return table.starts.size <= _SMALL_TABLE or elements >= _MANY_ELEMENTS
 
 
 def _entries(table: Table) -> tuple[Array, int]:
