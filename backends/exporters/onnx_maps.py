@@ -81,12 +81,12 @@ def _table_places() -> Array:
     return places
 
 
-def _icosian_tables(x: Value, blocks: int) -> Value:
+def _icosian_tables(x: Value, blocks: int, unbiased: bool) -> Value:
     """`[batch, rows, entries, blocks]`: each block's table, and then its negative."""
     builder, limit = x.builder, kernel.INPUT_LIMIT
     # The parts of every possible input are folded into one constant, where a negative index counts from the end.
     possible = builder.concat([builder.range(0, limit + 1), builder.range(-limit, 0)], 0).reshape(-1, 1)
-    scalings = kernel.scalings(possible)
+    scalings = kernel.scalings(possible, unbiased)
     parts = builder.concat([*scalings, *(-part for part in scalings), possible & 0], 1).take(x)
     terms = parts.reshape(0, 0, blocks, -1).transpose(0, 1, 3, 2).take(builder.constant(_table_places()), 2)
     table = terms.sum(2)
@@ -94,7 +94,7 @@ def _icosian_tables(x: Value, blocks: int) -> Value:
 
 
 def icosian_map(writer: Writer, node: Node) -> Value:
-    """The kernel takes s1 after the shift. Here the tables hold it, as `-(v >> n)` is `(2^n - 1 - v) >> n`."""
+    """The kernel takes s1 after the shift. Here the tables hold it, and `kernel.roundings` makes up for that."""
     builder, components = writer.builder, node.attributes["components"]
     map_ = _Map(writer, node, components)
     axes, is_negative = icosians.axis_and_sign()
@@ -102,8 +102,9 @@ def icosian_map(writer: Writer, node: Node) -> Value:
     is_negated = is_negative ^ (kernel.COMPONENT_SIGNS[component, axes & 3] < 0)
     entries = (axes ^ component) + kernel.TABLE_SIZE * is_negated
 
-    unbiased = _icosian_tables(writer.batched(node.inputs[0]), map_.blocks)
-    tables = (unbiased + _BIAS).assume(non_negative=True).to(UINT32)
+    unbiased = kernel.PRODUCTS[node.op].unbiased
+    signed_tables = _icosian_tables(writer.batched(node.inputs[0]), map_.blocks, unbiased)
+    tables = (signed_tables + _BIAS).assume(non_negative=True).to(UINT32)
     last_shift, scaled = map_.alphabet.shifts[-1], [tables]  # the tables times each power of two
     for _ in range(last_shift):
         scaled.append(scaled[-1] + scaled[-1])
@@ -114,8 +115,8 @@ def icosian_map(writer: Writer, node: Node) -> Value:
 
     shifts = np.arange(alphabet.MAX_SHIFT + 1) + last_shift
     shift = builder.constant(shifts).take(map_.e)
-    negative_mask = -builder.constant(is_negative).take(map_.indices[0])
-    rounding = builder.constant((1 << shifts) - 1).take(map_.e) & negative_mask
+    first_of_sign = builder.constant(is_negative * len(shifts)).take(map_.indices[0])
+    rounding = builder.constant(kernel.roundings(map_.alphabet, unbiased).ravel()).take(first_of_sign + map_.e)
     biased = (product + map_.routed(rounding.to(UINT32))) >> map_.routed(shift.to(UINT32))
     return map_.total(map_.times_mantissas(biased - map_.routed((product_bias >> shift).signed())))
 
@@ -156,4 +157,4 @@ def quaternion_map(writer: Writer, node: Node, weights: Array | None = None) -> 
     return y.transpose(0, 2, 1, 3).reshape(0, rows, width)
 
 
-FORMS = {"icosian_map": icosian_map, "triple_map": icosian_map, "cayley_map": cayley_map}  # of the served ops
+FORMS = {**dict.fromkeys(kernel.PRODUCTS, icosian_map), "cayley_map": cayley_map}  # of the served ops

@@ -42,7 +42,7 @@ class BlockKernel(PackedKernel):
 
         def scale(item: Value, _: int) -> None:
             x, _table = locate(item >> 2)
-            for plane, value in enumerate(multiples(x.load(item & 3))):
+            for plane, value in enumerate(multiples(x.load(item & 3), self.unbiased)):
                 planes.store(item + plane * _PLANE_WORDS, value)
 
         def build(item: Value, _: int) -> None:

@@ -22,11 +22,10 @@ from icosa.backends.kernels.pairs import PRODUCT_BIAS, BlockTerms, shifted_terms
 from icosa.geometry.icosian import icosians
 from icosa.geometry.icosian.alphabet import Alphabet
 from icosa.ir.encodings import kernel
-from icosa.ir.encodings.kernel import RUN, TABLE_SIZE
+from icosa.ir.encodings.kernel import RUN, TABLE_SIZE, Term
 from icosa.ir.graph import Node
 from icosa.ir.types import Array
 
-type Term = tuple[int, int, int]  # which of `kernel.scalings`, the coordinate, and the sign
 type Part = tuple[Term, ...]
 
 _SIGNS = (1, -1)
@@ -79,7 +78,7 @@ def _bytes(first: Value, second: Value, selector: int) -> Value:
     return first.code.call("llvm.nvvm.prmt", first.raw.type, first, second, first.code.constant(selector))
 
 
-def _read_block(words: Sequence[Value], table: Memory, alphabet: Alphabet) -> BlockTerms:
+def _read_block(words: Sequence[Value], table: Memory, alphabet: Alphabet, unbiased: bool) -> BlockTerms:
     """Each term's word has three rows above its low byte, which is the slot's in g1's word and the scale in g2's."""
     zeros, (first, second, *_) = 0x9900, words  # the upper two bytes take the sign of a row's number, which is zero
     terms = []
@@ -88,7 +87,7 @@ def _read_block(words: Sequence[Value], table: Memory, alphabet: Alphabet) -> Bl
         x, y, z = (entry.load(0, 2, aligned=True) for entry in entries)
         terms.append([x.lane(n) + y.lane(n) + z.lane(n) for n in range(2)])
     products = (alphabet.weighted(pair) + PRODUCT_BIAS for pair in zip(*terms, strict=True))
-    shifted = shifted_terms(products, shift=second & 15, negative=_bytes(first, second, 0xCCCC))
+    shifted = shifted_terms(products, shift=second & 15, negative=_bytes(first, second, 0xCCCC), unbiased=unbiased)
     return BlockTerms(shifted, second.has_bit(5), second.has_bit(4))
 
 
@@ -161,7 +160,10 @@ class DirectKernel(MapKernel):
                 own = weights + number.times(words[0].size) + (item << 2)
                 fours = [own.load(n * words[0, 0].size, 4, aligned=True) for n in range(self.loads)]
                 own_words, count = [four.lane(n) for four in fours for n in range(4)], self.alphabet.terms
-                terms = (_read_block(own_words[count * n :][:count], table, self.alphabet) for n in range(blocks))
+                terms = (
+                    _read_block(own_words[count * n :][:count], table, self.alphabet, self.unbiased)
+                    for n in range(blocks)
+                )
                 (total,) = _traded(_traded(sum_blocks(crew.code, terms, blocks, 2), item, 0), item, 1)
                 y = row.y + number.times(4 * outputs)
                 if self.shares == 4:
@@ -176,10 +178,9 @@ class DirectKernel(MapKernel):
             crew.sweep(self.shares * outputs, output, max(RUN // blocks, 1) if self.shares == 4 else 1)
             crew.barrier()
 
-    @staticmethod
-    def _store_parts(x: Value, pair: Value, column: Memory) -> None:
+    def _store_parts(self, x: Value, pair: Value, column: Memory) -> None:
         """`x` is the first or the second `pair` of an input's components."""
-        code, scaled = x.code, [kernel.scalings(x.lane(n)) for n in range(2)]
+        code, scaled = x.code, [kernel.scalings(x.lane(n), self.unbiased) for n in range(2)]
         column.of(32).store(pair, code.constant(0))
         for halves, (if_first, if_second) in _word_offsets().items():
             word = code.constant(0)

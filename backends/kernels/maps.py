@@ -37,11 +37,12 @@ class Row:
 
 @dataclass(frozen=True)
 class Tile:
-    """The rows that a kernel computes together: at least one, and at most its `tile_rows`."""
+    """The rows that a kernel computes together: at least one, and at most its `tile_rows`. They are evenly spaced."""
 
     rows: Sequence[Row]
     scratch: Memory
     part: Value | None = None  # which of the kernel's `parts` to compute, if not all of them
+    count: Value | None = None  # if `tile_rows` is above 1, any number of rows, of which `rows` gives the first two
 
 
 def blocks_read(node: Node) -> int:
@@ -88,6 +89,7 @@ class MapKernel(ABC):
     accumulates: ClassVar[bool] = False  # whether the result must start at zero
     scratch_size = 0  # words of working memory for one tile
     tile_rows = 1  # the most rows that it wants in a tile
+    fewest_rows = 1  # a tile with fewer rows is computed row by row
     parts = 1  # how many threads can share one row
 
     def __init__(self, node: Node) -> None:
@@ -97,7 +99,8 @@ class MapKernel(ABC):
         self.fan_in = node.route.shape[1]
         encoding = ENCODINGS[node.weights.dtype]
         self.codes, self.alphabet, self.zero_block = node.weights.array, encoding.alphabet, encoding.zero_block
-        self.kind = f"{encoding.name}_{node.attributes['route']}_{self.components}"  # maps of one kind can share code
+        self.unbiased = any(product.unbiased for product in encoding.products.values() if product.op == node.op)
+        self.kind = f"{node.op}_{node.attributes['route']}_{self.components}"  # maps of one kind can share code
         self.route = node.route.array if self.static else np.arange(self.fan_in)[None]
         self.outputs, self.rows, self.work = len(self.codes), node.shape[0], blocks_read(node)
         self.row_size = node.shape[1]  # the words that a row's result takes, with padding

@@ -6,6 +6,7 @@ import numpy as np
 
 from icosa.backends.codegen.code import Memory, Value
 from icosa.backends.codegen.machine import Machine
+from icosa.backends.kernels.across_rows import BlockFields
 from icosa.backends.kernels.maps import bit_fields
 from icosa.backends.kernels.tiled import TiledKernel
 from icosa.ir.encodings import kernel
@@ -28,6 +29,7 @@ class NeonKernel(TiledKernel):
     """Each component has its own table. A record has a byte for each term, and one for the rest, of 8 blocks."""
 
     lanes, table_size = 8, 4 * kernel.TABLE_SIZE
+    row_lanes, fewest_rows = 16, 8
     record_sizes: ClassVar[dict[int, int]] = {2: 24, 3: 32}
 
     def pack(self, codes: Array) -> Array:
@@ -40,7 +42,9 @@ class NeonKernel(TiledKernel):
 
     def store_table(self, planes: list[Memory], table: Memory) -> None:
         for start in range(0, kernel.TABLE_SIZE, 16):
-            parts = [self.table_entries(planes, range(first, first + 8)) for first in (start, start + 8)]
+            parts = [
+                self.table_entries(planes, kernel.table_terms()[first : first + 8]) for first in (start, start + 8)
+            ]
             registers = [x.viewed(8) for x in (*parts, *(-part for part in parts))]
             for c, byte in np.ndindex(self.components, 2):
                 index = table.code.vector(2 * self.component_order(c, 16) + byte, 8)
@@ -61,6 +65,11 @@ class NeonKernel(TiledKernel):
                 orders = np.arange(index.lanes).reshape(-1, 8, 1) + np.array([0, index.lanes])
                 entries += [low.shuffled(order.ravel(), high).viewed(16) for order in orders]
             signed = [word.has_bit(bit).choose(-v, v) for bit, v in enumerate(entries[1:], _OPPOSED)]
-            term = self.alphabet.weighted([entries[0], *signed]) >> shift
+            term = self.divided(self.alphabet.weighted([entries[0], *signed]), shift)
             terms.append(word.has_bit(_NEGATIVE).choose(-term, term))
         return terms, word.has_bit(_HIGH), word.has_bit(_LOW)
+
+    def block_fields(self, record: Memory) -> BlockFields:
+        *axes, rest = (record.load(8 * n, 8).resized(16, signed=False) for n in range(self.alphabet.terms + 1))
+        negative, *opposed = ((rest >> bit) & 1 for bit in range(_NEGATIVE, _NEGATIVE + len(axes)))
+        return BlockFields(axes, [rest & 0, *opposed], negative, (rest >> _LOW) & 3, rest & 7)

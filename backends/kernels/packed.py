@@ -52,9 +52,9 @@ def _log2(power_of_two: int) -> int:
     return power_of_two.bit_length() - 1
 
 
-def multiples(x: Value) -> list[Value]:
+def multiples(x: Value, unbiased: bool) -> list[Value]:
     """x times each coordinate that an icosian can have: 0, then 1/2, phi/2, 1/(2 phi) and 1, then their negatives."""
-    half, golden, small = kernel.scalings(x)
+    half, golden, small = kernel.scalings(x, unbiased)
     positive = [half, golden, small, half << 1]
     return [x.code.constant(0), *positive, *(-value for value in positive)]
 
@@ -219,7 +219,7 @@ class PackedKernel(MapKernel):
 
     def build_tables(self, machine: Machine, locate: Locate) -> None:
         def build_table(x: Memory, table: Memory) -> None:
-            components = [multiples(x.load(c)) for c in range(4)]
+            components = [multiples(x.load(c), self.unbiased) for c in range(4)]
             for coset, coordinates in enumerate(coset_coordinates()):
                 scaled = [[component[coordinate] for component in components] for coordinate in coordinates]
                 self.store_coset(scaled, table + 4 * coset * self.entry_stride)
@@ -270,7 +270,7 @@ class PackedKernel(MapKernel):
             table += k * self.slot_stride
         entries = [(table + offset).of(32).load(0, pairs, aligned=True) for offset in offsets]
         products = (self.alphabet.weighted([entry.lane(n) for entry in entries]) for n in range(pairs))
-        return BlockTerms(shifted_terms(products, shift, negative), high, low)
+        return BlockTerms(shifted_terms(products, shift, negative, self.unbiased), high, low)
 
     def deliver(self, machine: Machine, totals: list[Value], y: Memory) -> None:
         for c, total in enumerate(totals):

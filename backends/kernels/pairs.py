@@ -31,9 +31,12 @@ class BlockTerms(NamedTuple):
     low: Value
 
 
-def shifted_terms(products: Iterable[Value], shift: Value, negative: Value) -> list[Value]:
+def shifted_terms(products: Iterable[Value], shift: Value, negative: Value, unbiased: bool) -> list[Value]:
     """Shifts each product right, gives it its sign, and removes `PRODUCT_BIAS`. `negative` is all ones or all zeros."""
-    kept = shift.code.constant(1 << 16) - (shift.code.constant(_BOTH) << shift)
+    divisors = shift.code.constant(_BOTH) << shift
+    kept = shift.code.constant(1 << 16) - divisors
+    if unbiased:
+        products = (product + (divisors >> 1) for product in products)
     zero = (negative ^ PRODUCT_BIAS) & kept
     return [(((product ^ negative) & kept) - zero) >> shift for product in products]
 

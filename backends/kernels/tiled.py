@@ -1,27 +1,30 @@
 """The register-table kernel: a vector of outputs at a time, with each input's table read by shuffles.
 
     for each group of outputs that share a route
-        for each run of 8 inputs:  build their tables, for every row of the tile
+        for each run of 8 inputs:  build their tables
             for each vector of outputs:  add 8 terms in 16 bits, then widen into the result
 
-The rows of a tile share the loads and the decoding of the weights. A table is built from three planes, which hold
-every input times 1/2, phi/2 and 1/(2 phi).
-
-The instructions that read a table are in x86.py and neon.py.
+A table is built from three planes, which hold every input times 1/2, phi/2 and 1/(2 phi). Each instruction set's
+subclass says how to read one. Many rows of a real map go to across_rows.py, which reads the same weights.
 """
 
 from abc import abstractmethod
-from functools import cached_property, partial
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
 from icosa.backends.codegen.code import Code, Memory, Value, Variable, joined
 from icosa.backends.codegen.machine import Machine
-from icosa.backends.kernels.maps import BIAS, AddConstant, MapKernel, Tile, divided_up, rounded_up
+from icosa.backends.kernels.across_rows import AcrossRows, BlockFields, Groups, Rows
+from icosa.backends.kernels.maps import AddConstant, MapKernel, Row, Tile, divided_up, rounded_up
+from icosa.backends.kernels.wide_sums import WideSums
+from icosa.geometry.icosian import icosians
 from icosa.geometry.icosian.snap import row_slices
-from icosa.ir.encodings import kernel, mantissa
-from icosa.ir.encodings.kernel import RUN
+from icosa.ir.encodings import kernel
+from icosa.ir.encodings.kernel import RUN, Term
 from icosa.ir.graph import Node
 from icosa.ir.types import Array
 
@@ -31,13 +34,16 @@ _AHEAD = 5120  # how many bytes ahead the weights are prefetched
 _LINE = 64
 
 
-def _threes(planes: list[Memory]) -> list[list[Memory]]:
-    """Each row's three planes."""
-    return [planes[start : start + 3] for start in range(0, len(planes), 3)]
+def _distance(first: Memory, second: Memory) -> Value:
+    """The bytes from one address to another."""
+    code = first.code
+    start, stop = (Value(code, code.builder.ptrtoint(x.raw, code.index(0).raw.type)) for x in (first, second))
+    return (stop - start).hidden()
 
 
 class TiledKernel(MapKernel):
     lanes: ClassVar[int]  # outputs in a vector, one to a 16-bit lane
+    row_lanes: ClassVar[int]  # rows in a vector, for a real map
     table_size: ClassVar[int]  # 16-bit words
     record_sizes: ClassVar[dict[int, int]]  # bytes of weights for one vector and one input, by the terms in a block
 
@@ -57,7 +63,25 @@ class TiledKernel(MapKernel):
     def terms(self, record: Memory, table: Memory) -> tuple[list[Value], Value, Value]:
         """Each component's term before the mantissa, and the mantissa's high and low bit as conditions."""
 
-    def __init__(self, node: Node, parts: int = 1) -> None:
+    def block_fields(self, record: Memory) -> BlockFields:
+        """What a record holds. Only a kernel that serves real maps needs this."""
+        raise NotImplementedError
+
+    def cells(self) -> tuple[Array, Array]:
+        """The number by which a record names each axis and then zero, and whether that stands for the axis negated."""
+        return np.arange(icosians.AXES + 1), np.zeros(icosians.AXES + 1, bool)
+
+    def divided(self, product: Value, shift: Value) -> Value:
+        """`product / 2^shift`, with this op's rounding."""
+        if self.unbiased:
+            product += (product.code.constant(1, 16, product.lanes) << shift) >> 1
+        return product >> shift
+
+    def shifted_alike(self, vector: Value, count: Memory) -> Value:
+        """Shifts every 16-bit lane right by one count, which is stored in 64 bits."""
+        return vector >> count.of(16).load()
+
+    def __init__(self, node: Node, parts: int, rows: int) -> None:
         super().__init__(node)
         self.record_size = self.record_sizes[self.alphabet.terms]
         self.regroup()
@@ -68,18 +92,16 @@ class TiledKernel(MapKernel):
         self.split_groups(slabs, self.vectors * self.lanes, RUN)  # a spare input is a block of zeros
         self.runs = self.route.shape[1] // RUN
         self.parts = min(parts, len(self.route))
-        if self.static and parts == 1:  # on a dynamic route, each row reads other weights
-            self.tile_rows = min(self.rows, self.rows_worth_sharing())
         self.plane_size = rounded_up(self.blocks + 1, 4) * _PLANE
-        tables_and_planes = self.tile_rows * (RUN * self.table_size + 3 * self.plane_size)
+        tables_and_planes = RUN * self.table_size + 3 * self.plane_size
         self.scratch_size = tables_and_planes // 2 + self.route.shape[1] + RUN  # the rest is a dynamic route's offsets
+        self.across_rows: AcrossRows | None = None
+        if self.static and node.attributes["components"] == 1 and rows >= self.fewest_rows:
+            self.across_rows, self.tile_rows = AcrossRows(self), self.row_lanes
+            self.scratch_size = max(self.scratch_size, self.across_rows.scratch_size(self.blocks, self.width))
 
     def regroup(self) -> None:
         self.merge_groups(self.lanes, self.lanes)
-
-    def rows_worth_sharing(self) -> int:
-        """The size of tile that is fastest on this instruction set."""
-        return 1
 
     @property
     def weight_bytes(self) -> int:
@@ -109,11 +131,11 @@ class TiledKernel(MapKernel):
         entry = np.arange(count)
         return np.asarray((entry ^ component) + count * (kernel.COMPONENT_SIGNS[component, entry & 3] < 0))
 
-    def table_entries(self, planes: list[Memory], entries: range) -> Value:
-        """Those entries of the table, as sums of words from the planes."""
+    def table_entries(self, planes: list[Memory], entries: Sequence[Sequence[Term]]) -> Value:
+        """Entries of a table, from the terms of each, as sums of words from the planes."""
         total = None
         for kind, plane in enumerate(planes):
-            words = [[c + 4 * (s < 0) for k, c, s in kernel.table_terms()[entry] if k == kind] for entry in entries]
+            words = [[c + 4 * (s < 0) for k, c, s in entry if k == kind] for entry in entries]
             for term in range(max(map(len, words))):
                 part = self.plane_lookup(plane, [row[term] if term < len(row) else -1 for row in words])
                 total = total + part if total else part
@@ -123,7 +145,9 @@ class TiledKernel(MapKernel):
     def _fill_planes(self, machine: Machine, x: Memory, planes: list[Memory]) -> None:
         def scale(position: Value, lanes: int) -> None:
             each_block_then_its_negative = (np.arange(lanes).reshape(-1, 1, 4) + np.array([[0], [lanes]])).ravel()
-            for plane, scaled in zip(planes, kernel.scalings(x.load(position, lanes).resized(16)), strict=True):
+            for plane, scaled in zip(
+                planes, kernel.scalings(x.load(position, lanes).resized(16), self.unbiased), strict=True
+            ):
                 plane.store(position << 1, scaled.shuffled(each_block_then_its_negative, -scaled))
 
         machine.sweep(4 * self.blocks, scale, self.lanes)
@@ -138,101 +162,111 @@ class TiledKernel(MapKernel):
         for spare in range(self.fan_in, (self.runs + 1) * RUN):
             offsets.store(spare, machine.code.constant(0))
 
-    def emit(self, machine: Machine, constant: AddConstant, tile: Tile) -> None:
-        code, count, tables = machine.code, len(tile.rows), tile.scratch.of(16)
-        planes = [tables + (count * RUN * self.table_size + n * self.plane_size) for n in range(3 * count)]
-        for row, own_planes in zip(tile.rows, _threes(planes), strict=True):
-            self._fill_planes(machine, row.x, own_planes)
-        offsets = (planes[-1] + self.plane_size).of(32)
-        if not self.static:
-            self._fill_offsets(machine, tile.rows[0].route, offsets)
-        first, stop = code.index(0), code.index(len(self.route))  # of the groups to compute
-        if tile.part:
+    def _groups(self, code: Code, constant: AddConstant, part: Value | None) -> tuple[Groups, Value]:
+        """The groups that a thread computes, and where their results start in a row's."""
+        first, stop = code.index(0), code.index(len(self.route))
+        if part:
             bounds = constant(np.arange(self.parts + 1, dtype=np.int32) * len(self.route) // self.parts)
-            first, stop = (code.index(bounds.load(tile.part + side)) for side in (0, 1))
+            first, stop = (code.index(bounds.load(part + side)) for side in (0, 1))
         group_bytes, group_size = self.weight_bytes // len(self.route), self.width * self.components
         weights = constant(self.weights) + first.times(group_bytes)
-        routes = constant((self.route * _PLANE).astype(np.int32)) + first.times(self.runs * RUN)
-        results = [row.y + first.times(group_size) for row in tile.rows]
-        counts = stop - first, *map(code.index, (self.runs, group_size, group_bytes))
-        # Maps share their inner loops, which keeps those in the instruction cache.
-        name = f"{type(self).__name__}_{self.kind}"
-        name += f"_{count}_rows" if count > 1 else ""
-        code.outlined(name, partial(self._loops, count), weights, routes, offsets, tables, *results, *planes, *counts)
+        routes = constant(self.route.astype(np.int32)) + first.times(self.runs * RUN)
+        sizes = map(code.index, (self.runs, group_size, group_bytes))
+        return Groups(weights, routes, stop - first, *sizes), first.times(group_size)
 
-    def _loops(self, count: int, weights: Memory, routes: Memory, offsets: Memory, tables: Memory, *rest: Any) -> None:
-        """The body of the shared function, for `count` rows. `rest` has each row's result, and then its planes."""
-        *addresses, groups, runs, group_size, group_bytes = rest
-        results, planes = addresses[:count], _threes(addresses[count:])
-        row_tables = [tables + row * RUN * self.table_size for row in range(count)]
-        code, half, vector_size = tables.code, self.lanes // 2, self.lanes * self.components
+    def emit(self, machine: Machine, constant: AddConstant, tile: Tile) -> None:
+        code, first = machine.code, tile.rows[0]
+        groups, start = self._groups(code, constant, tile.part)
+        if len(tile.rows) == 1:
+            self._emit_row(machine, groups, replace(first, y=first.y + start), tile.scratch)
+            return
+        assert self.across_rows
+        x_stride, y_stride = _distance(first.x, tile.rows[1].x), _distance(first.y, tile.rows[1].y)
+        count, done = code.index(tile.count or len(tile.rows)), Variable(code.index(0))
+        x_at, y_at = Variable(code.index(0)), Variable(start << 2)  # in bytes
+
+        def next_row(rows: int) -> Row:
+            done.advance(rows)
+            x, y = (
+                first.x.of(8) + x_at.advance(x_stride.times(rows)),
+                first.y.of(8) + y_at.advance(y_stride.times(rows)),
+            )
+            return Row(x.of(32), first.route, y.of(32))
+
+        if tile.count or len(tile.rows) >= self.fewest_rows:
+            with code.loop(count - (self.fewest_rows - 1), self.row_lanes) as row:
+                rows = Rows(code.index(self.blocks), (count - row).minimum(self.row_lanes), x_stride, y_stride)
+                self.across_rows.emit(constant, groups, next_row(self.row_lanes), rows, tile.scratch)
+        if tile.count or len(tile.rows) < self.fewest_rows:
+            with code.loop(count, 1, done.value):
+                self._emit_row(machine, groups, next_row(1), tile.scratch)
+
+    def _emit_row(self, machine: Machine, groups: Groups, row: Row, scratch: Memory) -> None:
+        tables = scratch.of(16)
+        planes = [tables + (RUN * self.table_size + n * self.plane_size) for n in range(3)]
+        self._fill_planes(machine, row.x, planes)
+        offsets = (planes[-1] + self.plane_size).of(32)
+        if not self.static:
+            self._fill_offsets(machine, row.route, offsets)
+        # Maps share their inner loops, which keeps those in the instruction cache.
+        machine.code.outlined(
+            f"{type(self).__name__}_{self.kind}", self._loops, offsets, tables, row.y, *planes, *groups
+        )
+
+    def _loops(self, offsets: Memory, tables: Memory, y: Memory, *rest: Any) -> None:
+        """The body of the shared function. `rest` has the three planes, and then the fields of the groups."""
+        code, planes, groups = tables.code, rest[:3], Groups(*rest[3:])
+        vector_size = self.lanes * self.components
         route_at, group_at, weights_at, y_at = (Variable(code.index(0)) for _ in range(4))
-        with code.loop(groups):
-            first_output = y_at.advance(group_size)
-            row_sums, group_start = [y + first_output for y in results], group_at.advance(group_bytes)
-            with code.loop(group_size, self.lanes) as position:
-                for sums in row_sums:  # they start by cancelling the bias that each run will add
-                    sums.store(position, (-runs.times(mantissa.LARGEST * BIAS)).resized(32).spread(half))
-                    sums.store(position + half, code.constant(0, 32, half))
-            with code.loop(runs) as run:
-                route = routes + route_at.advance(RUN)
+        with code.loop(groups.count):
+            sums, group_start = y + y_at.advance(groups.size), group_at.advance(groups.bytes)
+            with code.loop(groups.size, self.lanes) as position:
+                WideSums(sums + position, self.lanes).start(groups.runs)
+            with code.loop(groups.runs) as run:
+                route = groups.routes + route_at.advance(RUN)
                 with code.loop(RUN) as k:
-                    for own_planes, own_tables in zip(planes, row_tables, strict=True):
-                        inputs = [plane + route.load(k) for plane in own_planes]
-                        self.store_table(inputs, own_tables + k.times(self.table_size))
+                    in_plane = route.load(k).times(_PLANE)
+                    self.store_table([plane + in_plane for plane in planes], tables + k.times(self.table_size))
                 if not self.static:
                     weights_at.value = group_start
-                with code.loop(group_size, vector_size) as position:
-                    start = weights + weights_at.advance(self.record_size * (RUN if self.static else 1))
-                    self._add_run(start, offsets + (run << 3), row_tables, [sums + position for sums in row_sums])
-            with code.loop(group_size, vector_size) as position:
-                for sums in row_sums:
-                    self._finish(sums + position)
+                with code.loop(groups.size, vector_size) as position:
+                    records = groups.weights + weights_at.advance(self.record_size * (RUN if self.static else 1))
+                    self._add_run(records, offsets + (run << 3), tables, sums + position)
+            with code.loop(groups.size, vector_size) as position:
+                self._finish(sums + position)
 
-    def _add_run(self, records: Memory, offsets: Memory, row_tables: list[Memory], row_sums: list[Memory]) -> None:
-        """Sums a run of inputs in 16 bits, and adds that to the 32-bit sums of one vector of outputs in each row."""
-        code = records.code
-        biased = code.constant(BIAS, 32, self.lanes // 2).viewed(16)
-        # For each row and component: the sum of every term, and of those with each bit of the mantissa.
-        narrow = [[[Variable(biased) for _ in range(3)] for _ in range(self.components)] for _ in row_sums]
+    def _component_sums(self, sums: Memory) -> list[WideSums]:
+        return [WideSums(sums + component * self.lanes, self.lanes) for component in range(self.components)]
+
+    def _add_run(self, records: Memory, offsets: Memory, tables: Memory, sums: Memory) -> None:
+        """Sums a run of inputs in 16 bits, and adds that to the 32-bit sums of one vector of outputs."""
+        code, wide = records.code, self._component_sums(sums)
+        # For each component: the sum of every term, and of those with each bit of the mantissa.
+        narrow = [[Variable(own.narrow_zero()) for _ in range(3)] for own in wide]
         cursor = Variable(code.index(0))
         with code.loop(RUN) as k:  # unrolled, LLVM would hoist every table read and spill them
             record = records + (cursor.advance(self.record_size) if self.static else offsets.load(k))
             ahead = record + _AHEAD if self.static else records + offsets.load(k + RUN)
             for line in range(0, self.record_size, _LINE):
                 ahead.prefetch(line)
-            for tables, own in zip(row_tables, narrow, strict=True):  # LLVM merges their decoding of the record
-                terms, high, low = self.terms(record, tables + k.times(self.table_size))
-                for (every, if_high, if_low), term in zip(own, terms, strict=True):
-                    every.value, if_high.value, if_low.value = (
-                        every.value + term,
-                        self.add_if(high, if_high.value, term),
-                        self.add_if(low, if_low.value, term),
-                    )
-        for sums, own in zip(row_sums, narrow, strict=True):
-            self._widen(own, sums)
-
-    def _widen(self, narrow: list[list[Variable]], sums: Memory) -> None:
-        """Adds a run's 16-bit sums to the 32-bit ones.
-
-        Two 16-bit lanes, read as one of 32 bits, are `65536 odd + even`, since the bias keeps the even one unsigned.
-        That and the odd lane alone are summed modulo 2^32, and `_finish` recovers the even lane from the two.
-        """
-        half = self.lanes // 2
-        for component, three in enumerate(narrow):
-            both = [part.value.viewed(32) for part in three]
-            odd = [part >> 16 for part in both]
-            for at, parts in ((0, both), (half, odd)):
-                place = component * self.lanes + at
-                sums.store(place, sums.load(place, half) + mantissa.combined(*parts))
+            terms, high, low = self.terms(record, tables + k.times(self.table_size))
+            for (every, if_high, if_low), term in zip(narrow, terms, strict=True):
+                every.value += term
+                if_high.value = self.add_if(high, if_high.value, term)
+                if_low.value = self.add_if(low, if_low.value, term)
+        for own, three in zip(wide, narrow, strict=True):
+            own.add(self.run_sums(*(part.value for part in three)))
 
     def add_if(self, condition: Value, total: Value, term: Value) -> Value:
         return condition.choose(total + term, total)
 
+    def run_sums(self, every: Value, if_high: Value, if_low: Value) -> list[Value]:
+        """The three sums that `mantissa.combined` takes, from those that `add_if` made."""
+        return [every, if_high, if_low]
+
     def _finish(self, sums: Memory) -> None:
-        """Recovers the even lanes, and puts each output's components side by side."""
+        """Puts each output's components side by side."""
         half, count = self.lanes // 2, self.components
-        odd = [sums.load(component * self.lanes + half, half) for component in range(count)]
-        even = [sums.load(component * self.lanes, half) - (odd[component] << 16) for component in range(count)]
-        for at, parts in ((0, even), (half * count, odd)):
+        halves = zip(*(own.even_and_odd() for own in self._component_sums(sums)), strict=True)
+        for at, parts in zip((0, half * count), halves, strict=True):
             sums.store(at, joined(parts).shuffled(np.arange(count * half).reshape(count, half).T.ravel()))

@@ -18,9 +18,9 @@ _ALLOW_LIST = AllowList(
         vpmov(u?s)?[wdq][bwd] vpmov([bwdq]2m|m2[bwdq]) v?pmovmskb v?pack[su]s(wb|dw) v?punpck[lh](bw|wd|dq|qdq)
         v?pshuf(b|d|[lh]w) v?palignr valign[dq] v?pblend(w|d|vb|m[bwdq]) vperm([it]2)?[wdq] vperm2i128
         v?p(insr|extr)[bwdq] v(insert|extract|broadcast|shuf)i(128|(32|64)x[248]) vpbroadcast[bwdq]
-        vp(expand|compress|gather[dq])[dq] prefetcht0 pause lock.cmpxchg""",
+        vp(expand|compress|gather[dq]|maskmov)[dq] prefetcht0 pause lock.cmpxchg""",
     counted=r"""v?mov([aulh]p[sd]|s[sd]|ddup|s[lh]dup|lhps|hlps|mskp[sd]) v?(andn?|x?or|shuf|unpck[lh]|blend[vm]?)p[sd]
-        vtestp[sd] vbroadcasts[sd] vperm(il|[it]2)?p[sd] vperm2f128 v?(insert|extract)ps
+        v(test|maskmov)p[sd] vbroadcasts[sd] vperm(il|[it]2)?p[sd] vperm2f128 v?(insert|extract)ps
         v(insert|extract|broadcast|shuf)f(128|(32|64)x[248])""",
     multiplier=r"i?mulx? i?div v?p(mul|madd|dp|clmul).* tdp.*",
     floating=r"f.* v?cvt.* .*[ps][sdh]",

@@ -9,8 +9,13 @@ from icosa.ir.encodings.encoding import Encoding
 
 __all__ = ["DEFAULT", "ENCODINGS", "PAIR", "TRIPLE", "encoding_of"]
 
-PAIR = Encoding("pair", "icosian", SnappedMap, {"integer": kernel.PAIR_PRODUCT, "icosian": cayley.PRODUCT})
-TRIPLE = Encoding("triple", "triple", SnappedTriples, {"integer": kernel.TRIPLE_PRODUCT})
+PAIR = Encoding(
+    "pair",
+    "icosian",
+    SnappedMap,
+    {"integer": kernel.ICOSIAN_MAP, "rounded": kernel.PAIR_MAP, "icosian": cayley.PRODUCT},
+)
+TRIPLE = Encoding("triple", "triple", SnappedTriples, {"integer": kernel.TRIPLE_MAP, "rounded": kernel.TRIPLE_MAP})
 ENCODINGS = {encoding.dtype: encoding for encoding in (PAIR, TRIPLE)}
 DEFAULT: Encoding = PAIR  # what the compiler snaps to
 

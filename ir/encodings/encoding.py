@@ -26,6 +26,7 @@ class Product:
     input_limit: int | None = None  # the largest magnitude of an input, if there is one
     fraction_bits: int = 0  # with integer activations, an output is the float product times 2^fraction_bits
     parts: int = 1  # the integers that make up one output
+    unbiased: bool = False  # whether it rounds to the nearest, and not down
 
 
 def _chunks(count: int) -> list[tuple[slice, slice]]:
@@ -40,7 +41,7 @@ class Encoding:
     name: str  # as users know it
     dtype: str  # the IR type of a tensor of codes
     snapped_type: type[SnappedMap]  # what `snap` gives: its `values` are the weights that the codes stand for
-    products: Mapping[str, Product]  # by the form of the activations: "integer", and perhaps "icosian"
+    products: Mapping[str, Product]  # "integer" and "rounded" take integer activations, and "icosian" snapped ones
 
     @property
     def alphabet(self) -> Alphabet:

@@ -1,11 +1,16 @@
-"""The ops `icosian_map` and `triple_map`: pairs or triples times integer inputs, by table reads.
+"""The ops `pair_map`, `triple_map` and `icosian_map`: weights times integer inputs, by table reads.
 
 Every backend must give exactly these integers.
 
 For an input block x, the table holds `T[a] = Re(A[a] (x) x)` for the 60 axes A, and component c of `A[a] (x) x` is
-`COMPONENT_SIGNS[c][a & 3] * T[a ^ c]`. With V1 and V2 so read for the axes of g1 and g2, and s1 and s2 their signs,
-a pair adds `(4 + m) * s1 * ((4 V1 + s1 s2 V2) >> (e + 2))` to its output. Taking s1 after the shift keeps the
-rounding errors from adding up in one direction. A triple has `(8 V1 + 2 s1 s2 V2 + s1 s3 V3) >> (e + 3)` there.
+`COMPONENT_SIGNS[c][a & 3] * T[a ^ c]`. With V1, V2 and V3 so read for the axes of g1, g2 and g3, and s1, s2 and s3
+their signs, a block adds this to its output:
+
+    a pair:    (4 + m) * s1 * ((4 V1 + s1 s2 V2) / 2^(e + 2))
+    a triple:  (4 + m) * s1 * ((8 V1 + 2 s1 s2 V2 + s1 s3 V3) / 2^(e + 3))
+
+The quotient is rounded to the nearest, with halves up. `icosian_map` is for pairs too, and rounds it down instead. That
+gives each output a small offset, which a model that was trained with the snap keeps, so that its bits never change.
 """
 
 from functools import cache, partial
@@ -14,9 +19,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from icosa.geometry.icosian import icosians
-from icosa.geometry.icosian.alphabet import PAIRS, TRIPLES, Alphabet
+from icosa.geometry.icosian.alphabet import MAX_SHIFT, PAIRS, TRIPLES, Alphabet
 from icosa.ir.encodings import mantissa
 from icosa.ir.encodings.encoding import Array, Product
+
+type Term = tuple[int, int, int]  # which of `scalings`, the component of x, and the sign
 
 INPUT_LIMIT = 1636  # the largest magnitude of an input
 TRIPLE_INPUT_LIMIT = 1440  # the same for triples, whose 11 table entries must stay 2^10 short of 16 bits
@@ -28,25 +35,46 @@ TABLE_SIZE = 64  # the four spare entries are zero
 COMPONENT_SIGNS = np.array([[1, 1, 1, 1], [-1, 1, -1, 1], [-1, 1, 1, -1], [-1, -1, 1, 1]])
 
 
-def scalings(x: Any) -> tuple[Any, Any, Any]:
-    """`x/2`, `x phi/2` and `x/(2 phi)`, rounded. It serves NumPy arrays and emitted 16-bit values alike."""
+def scalings(x: Any, unbiased: bool) -> tuple[Any, Any, Any]:
+    """`x/2`, `x phi/2` and `x/(2 phi)`, rounded. It serves NumPy arrays and emitted 16-bit values alike.
+
+    Half of an odd x is rounded to even if `unbiased`, and otherwise up.
+    """
     wide = x << 4
     reciprocal = (wide >> 1) + (wide >> 3) - (wide >> 7) + (wide >> 10)  # 16 x / phi
-    half, small = (x + 1) >> 1, (reciprocal + 16) >> 5
+    half, small = (x + ((x >> 1) & 1 if unbiased else 1)) >> 1, (reciprocal + 16) >> 5
     return half, half + small, small
 
 
-def dot_terms(root: list[list[int]]) -> list[tuple[int, int, int]]:
-    """The dot product of x with an exact icosian, as terms (which of `scalings`, component of x, sign)."""
-    kinds = {(1, 0): [0], (2, 0): [0, 0], (0, 1): [1], (-1, 1): [2]}
-    return [(kind, c, s) for c, (a, b) in enumerate(root) for s in (1, -1) for kind in kinds.get((s * a, s * b), ())]
+def roundings(alphabet: Alphabet, unbiased: bool) -> Array:
+    """`[whether s1 is negative, e]`: what to add before the shift, to a sum of entries that carry s1 already.
+
+    It follows from `-(v >> n) = (2^n - 1 - v) >> n`.
+    """
+    divisors = 1 << (np.arange(MAX_SHIFT + 1) + alphabet.shifts[-1])
+    half = divisors // 2 * unbiased
+    return np.stack([half, divisors - 1 - half])
+
+
+def dot_terms(root: list[list[int]]) -> list[Term]:
+    """The dot product of x with an exact quaternion, in few terms: the third scaling is the second less the first."""
+    terms: list[Term] = []
+    for component, (a, b) in enumerate(root):
+        counts = min(((a + n, b - n, n) for n in (0, 1, -1)), key=lambda counts: sum(map(abs, counts)))
+        for kind, count in enumerate(counts):
+            terms += [(kind, component, 1 if count > 0 else -1)] * abs(count)
+    return terms
+
+
+def real_part_terms(quaternions: Array) -> list[list[Term]]:
+    """The terms of `Re(q (x) x)` for each exact quaternion: it is the dot product with q's conjugate."""
+    return [dot_terms(conjugate) for conjugate in (quaternions * icosians.SIGNS[0][:, None]).tolist()]
 
 
 @cache
-def table_terms() -> list[list[tuple[int, int, int]]]:
-    """The terms of each table entry: `Re(A (x) x)` is the dot product with A's conjugate."""
-    conjugates = icosians.exact_roots()[icosians.axes()] * icosians.SIGNS[0][:, None]
-    return [dot_terms(axis) for axis in conjugates.tolist()] + [[]] * (TABLE_SIZE - icosians.AXES)
+def table_terms() -> list[list[Term]]:
+    """The terms of each table entry."""
+    return real_part_terms(icosians.exact_roots()[icosians.axes()]) + [[]] * (TABLE_SIZE - icosians.AXES)
 
 
 class Decoded(NamedTuple):
@@ -67,37 +95,43 @@ def decode(codes: Array, alphabet: Alphabet) -> Decoded:
     return Decoded([axis.take(g) for g in indices], negative, opposed, m, e + alphabet.shifts[-1])
 
 
-def _products(x: Array) -> Array:
+def _products(x: Array, unbiased: bool = False) -> Array:
     """`[..., 4]` blocks as `[..., 64, 4]`: the product with every axis."""
     coefficients = np.zeros((3, 4, TABLE_SIZE), np.int32)
     for entry, terms in enumerate(table_terms()):
         for kind, component, sign in terms:
             coefficients[kind, component, entry] += sign
-    table = np.concatenate(scalings(x.astype(np.int32)), -1) @ coefficients.reshape(12, TABLE_SIZE)
+    table = np.concatenate(scalings(x.astype(np.int32), unbiased), -1) @ coefficients.reshape(12, TABLE_SIZE)
     a, c = np.indices((TABLE_SIZE, 4))
     return np.asarray(table[..., a ^ c] * COMPONENT_SIGNS[c, a & 3].astype(np.int32))
 
 
-def icosian_map(x: Array, codes: Array, columns: Array, components: int, alphabet: Alphabet = PAIRS) -> Array:
+def icosian_map(
+    x: Array, codes: Array, columns: Array, components: int, alphabet: Alphabet = PAIRS, unbiased: bool = False
+) -> Array:
     """One row: `x [blocks, 4]` and `codes [outputs, fan_in]`, where code `[j, k]` reads block `columns[j, k]`."""
     axes, negative, opposed, m, shift = decode(codes, alphabet)
-    products = _products(x).reshape(-1, 4)[:, :components]
+    products = _products(x, unbiased).reshape(-1, 4)[:, :components]
     first, *later = (products.take(columns * TABLE_SIZE + axis, axis=0) for axis in axes)
     signed = [np.where(differs[..., None], -v, v) for v, differs in zip(later, opposed, strict=True)]
-    terms = alphabet.weighted([first, *signed]) >> shift[..., None].astype(np.int32)
+    shift = shift[..., None].astype(np.int32)
+    terms = (alphabet.weighted([first, *signed]) + (int(unbiased) << (shift - 1))) >> shift
     factors = np.where(negative, -1, 1) * mantissa.factor(m.astype(np.int64))
     return np.asarray(factors[:, None] @ terms).reshape(-1)
 
 
-def _product(op: str, alphabet: Alphabet, input_limit: int) -> Product:
+def _product(op: str, alphabet: Alphabet, input_limit: int, unbiased: bool) -> Product:
     return Product(
         op,
-        partial(icosian_map, alphabet=alphabet),
+        partial(icosian_map, alphabet=alphabet, unbiased=unbiased),
         largest_sum=lambda fan_in: mantissa.LARGEST * TERM_LIMIT * fan_in,
         input_limit=input_limit,
         fraction_bits=2,  # the mantissa is taken as 4 + m, and not as 1 + m/4
+        unbiased=unbiased,
     )
 
 
-PAIR_PRODUCT = _product("icosian_map", PAIRS, INPUT_LIMIT)
-TRIPLE_PRODUCT = _product("triple_map", TRIPLES, TRIPLE_INPUT_LIMIT)
+ICOSIAN_MAP = _product("icosian_map", PAIRS, INPUT_LIMIT, unbiased=False)
+PAIR_MAP = _product("pair_map", PAIRS, INPUT_LIMIT, unbiased=True)
+TRIPLE_MAP = _product("triple_map", TRIPLES, TRIPLE_INPUT_LIMIT, unbiased=True)
+PRODUCTS = {product.op: product for product in (ICOSIAN_MAP, PAIR_MAP, TRIPLE_MAP)}

@@ -86,7 +86,7 @@ def _map_bounds(product: Product) -> Callable[[Ranges, Types, Attributes], Bound
 def _declare_served_maps() -> Iterator[str]:
     """Declares an op for each product of each encoding, and yields its name."""
     for encoding in ENCODINGS.values():
-        for product in encoding.products.values():
+        for product in dict.fromkeys(encoding.products.values()):
             infer, meaning = _map_type(I32, encoding.dtype, (), product.parts), _map_meaning(product.reference)
             declare(product.op, 3, _MAP_ATTRIBUTES, OTHER, infer, meaning, _map_bounds(product))
             yield product.op

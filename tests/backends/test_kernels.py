@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import ROOT, Graph, assert_backends_agree, expanded, served
+from support import ROOT, Graph, expanded, served
 
 import icosa
 from icosa import cli
@@ -10,7 +10,6 @@ from icosa.backends import targets
 from icosa.backends.codegen import host
 from icosa.backends.codegen.code import Constants
 from icosa.backends.kernels.tiled import TiledKernel
-from icosa.backends.kernels.x86 import Avx2Kernel
 from icosa.backends.schedule.vectors import Map
 from icosa.ir import usage
 from icosa.ir.artifact.container import Artifact
@@ -31,24 +30,16 @@ def kernel_of(artifact, target):
     return next(step.vector.kernel for step in steps if isinstance(step.vector, Map))
 
 
-@pytest.mark.parametrize("rows", [2, 5])
-def test_a_real_map_takes_two_rows_at_a_time_on_avx2(tmp_path, gpu, rng, rows):
-    _, artifact = one_map(tmp_path, rng.normal(size=(44, 21)), rows)
-    assert kernel_of(artifact, AVX2).tile_rows == 2
-    assert_backends_agree(artifact, {"x": rng.normal(size=(2, rows, 44))})
-
-
 @needs_avx2
-@pytest.mark.parametrize("threads", [1, 2])
-def test_any_tile_gives_the_same_bits_with_rows_left_over(tmp_path, monkeypatch, rng, threads):
-    _, artifact = one_map(tmp_path, expanded(rng.normal(size=(18, 11, 4))), rows=11)
+@pytest.mark.parametrize(("rows", "threads"), [(11, 1), (40, 1), (50, 1), (70, 2)])
+def test_rows_that_fill_no_tile_give_the_same_bits(tmp_path, monkeypatch, rng, rows, threads):
+    _, artifact = one_map(tmp_path, rng.normal(size=(44, 21)), rows)
     monkeypatch.setenv("ICOSA_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(Avx2Kernel, "rows_worth_sharing", lambda _: 4)
     monkeypatch.setattr(host, "SHARED_BLOCKS", 1)
     monkeypatch.setattr(targets, "HELPED_BLOCKS", 1)
-    assert kernel_of(artifact, AVX2).tile_rows == 4
+    assert (kernel_of(artifact, AVX2).tile_rows > 1) == (rows > 11)
     assert targets.build(Artifact.load(artifact).program, AVX2, threads).helped == (threads > 1)
-    feeds = {"x": rng.normal(size=(1, 11, 44))}
+    feeds = {"x": rng.normal(size=(1, rows, 44))}
     found = icosa.load(artifact, threads=threads, target=AVX2.name).run(feeds, raw=True)
     np.testing.assert_equal(found, icosa.load(artifact, "reference").run(feeds, raw=True))
 
@@ -72,7 +63,7 @@ def test_the_reported_bytes_are_those_that_each_kernel_emits(tmp_path, monkeypat
 def test_counting_bytes_packs_no_weights(tmp_path, monkeypatch, rng):
     _, artifact = one_map(tmp_path, rng.normal(size=(64, 32)))
     monkeypatch.delattr(TiledKernel, "weights")
-    assert kernel_of(artifact, AVX2).weight_bytes == 4 * 16 * 32
+    assert kernel_of(artifact, AVX2).weight_bytes == 3 * 16 * 32
 
 
 def test_the_limit_on_bytes_holds_for_the_target_that_reads_most(tmp_path, rng):

@@ -15,6 +15,8 @@ from icosa.backends.runtime.engine import Records
 from icosa.geometry.icosian import icosians
 from icosa.geometry.icosian.alphabet import ZERO
 from icosa.ir.artifact.container import Artifact
+from icosa.ir.encodings import TRIPLE
+from icosa.ir.encodings.encoding import Encoding
 from icosa.ir.graph import constant, make
 from icosa.ir.types import Share
 
@@ -36,6 +38,8 @@ class Case(NamedTuple):
     fan_in: int
     groups: int | None  # of a static route
     rows: int = 1
+    encoding: Encoding = TRIPLE
+    product: str = "rounded"
 
 
 def random_codes(rng, encoding, shape):
@@ -47,11 +51,11 @@ def random_codes(rng, encoding, shape):
     return encoding.alphabet.codes(fields)
 
 
-def program_of_maps(rng, encoding, cases):
+def program_of_maps(rng, cases):
     """An artifact with one map for each case, and three samples. Two of those hold only the largest inputs."""
-    product, inputs, outputs = encoding.products["integer"], [], {}
-    for number, (components, count, fan_in, groups, rows) in enumerate(cases):
-        blocks = fan_in + 3
+    inputs, outputs = [], {}
+    for number, (components, count, fan_in, groups, rows, encoding, key) in enumerate(cases):
+        blocks, product = fan_in + 3, encoding.products[key]
         x = integers(
             f"x{number}", (rows, 4 * (blocks if groups else fan_in)), -product.input_limit, product.input_limit
         )
