@@ -8,6 +8,7 @@ for one row on one core. ONNX Runtime has all its optimisations, and the faster 
 """
 
 import argparse
+import contextlib
 import os
 import tempfile
 import time
@@ -88,7 +89,11 @@ def _peer_calls(peer: onnxruntime.InferenceSession, call: Arrays) -> dict[str, t
         binding.bind_ortvalue_input(name, onnxruntime.OrtValue.ortvalue_from_numpy(x))
     for name, y in results.items():
         binding.bind_ortvalue_output(name, onnxruntime.OrtValue.ortvalue_from_numpy(y))
-    return {"plain": partial(peer.run, None, call), "bound": lambda _=results: peer.run_with_iobinding(binding)}
+    calls: dict[str, timing.Call] = {"plain": partial(peer.run, None, call)}
+    with contextlib.suppress(RuntimeError):  # it refuses to bind an output whose shape the file declares wrongly
+        peer.run_with_iobinding(binding)
+        calls["bound"] = lambda _=results: peer.run_with_iobinding(binding)  # the default keeps the buffers alive
+    return calls
 
 
 def _guessed_shapes(path: Path) -> Mapping[str, tuple[int, ...]]:
