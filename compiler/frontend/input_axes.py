@@ -115,12 +115,14 @@ class InputAxes:
         others = [x for x in self.dynamic if x.input != first.input and self.fixed_size(x) in (None, 1)]
         certain = {x.input: x.position for x in others if x.position == first.position == 0 and x.symbol not in taken}
         certain |= {x.input: x.position for x in reversed(others) if x.key == first.key}
-        counts = Counter(axis.input for axis in self.dynamic)
         rows = self._in_data.get(first)
-        possible = {
-            x.input: x.position
-            for x in others
-            if x.input not in certain and x.symbol not in taken and counts[x.input] == 1
-            if rows is None or x.input in states or self._in_data.get(x, rows) == rows
-        }
+        counts = Counter(axis.input for axis in self.dynamic)
+        possible: dict[str, int] = {}
+        for axis in sorted(others, key=lambda x: x.position != first.position):
+            if rows and axis in self._in_data and axis.input not in states:
+                is_alike = self._in_data[axis] == rows
+            else:
+                is_alike = counts[axis.input] == 1 or axis.position == first.position
+            if is_alike and axis.input not in certain and axis.symbol not in taken:
+                possible.setdefault(axis.input, axis.position)
         return {first.input: first.position} | certain, possible

@@ -7,6 +7,7 @@ import onnx
 
 from icosa.frontend.batch_axis import Batch
 from icosa.frontend.input_axes import BatchAxes
+from icosa.frontend.locations import locate
 from icosa.frontend.onnx_graph import Imported
 from icosa.frontend.source import Reading, Source
 from icosa.ir.errors import IcosaError
@@ -34,10 +35,9 @@ def _onnx_node(read: Imported, graph: onnx.GraphProto, axes: BatchAxes, found: D
     """Names the ONNX node that made the first value with mixed rows."""
     first = culprit(found, axes)
     made = [(read.names[name].serial, node) for node in graph.node for name in node.output if name in read.names]
-    later = [(serial, node) for serial, node in made if serial >= first.serial]
-    if not later:
-        return ""
-    _, node = min(later, key=lambda pair: pair[0])
+    placed = [(serial, node) for serial, node in made if locate(node, first.location.file) == first.location] or made
+    later = (node for serial, node in placed if serial >= first.serial)
+    node = next(later, placed[0][1])  # the turns of a loop are written out later than any
     line = f" ({first.location.file}:{first.location.line})" if first.location.line else ""
     return f", from {node.op_type} node {node.name or node.output[0]}{line} on"
 
