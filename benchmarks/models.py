@@ -59,10 +59,13 @@ def _calls(path: Path, session: icosa.Session, data: Path | None) -> list[Arrays
 
 
 def _peer(path: Path) -> onnxruntime.InferenceSession | None:
+    """It gets the model as icosa opens it, with QONNX ops and ZipMap in standard ops, which it can run and bind."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent.resolve()))
     try:
-        return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        model = open_source(path).model.SerializeToString()
+        return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     except Exception:  # it lacks an op, and its errors share no base class
         return None
 

@@ -7,6 +7,7 @@ import numpy as np
 from onnx import TensorProto
 
 from icosa.frontend.converters import CONVERTERS, Call, UnsupportedError, converts, normal_axis, stand_in, tensors_in
+from icosa.frontend.onnx_rows import scan_at_once
 from icosa.ir import build
 from icosa.ir.graph import Node, constant
 from icosa.ir.types import I32, Type
@@ -70,7 +71,9 @@ def _loop(call: Call) -> list[Any]:
 
 
 @converts("Scan")
-def _scan(call: Call) -> list[Any]:
+def _scan(call: Call) -> Sequence[Any]:
+    if at_once := scan_at_once(call):
+        return at_once
     count, batched = call.get("num_scan_inputs"), call.opset < 9  # opset 8 has lengths first, and a batch axis
     operands = [build.take(x, np.array(0)) for x in call.operands[1:]] if batched else list(call.operands)
     states, rows = operands[:-count], operands[-count:]

@@ -12,21 +12,7 @@ from typing import Any
 import onnx
 from onnx import TensorProto, helper
 
-from icosa.frontend import (  # noqa: F401 (they fill CONVERTERS)
-    onnx_arithmetic,
-    onnx_bits,
-    onnx_contraction,
-    onnx_contrib,
-    onnx_control,
-    onnx_functions,
-    onnx_layout,
-    onnx_legacy,
-    onnx_norms,
-    onnx_quantised,
-    onnx_recurrent,
-    onnx_widths,
-    tensors,
-)
+from icosa.frontend import onnx_functions, onnx_legacy, onnx_ops, onnx_widths, tensors  # noqa: F401 (for CONVERTERS)
 from icosa.frontend.converters import CONVERTERS, Call, UnsupportedError, stand_in, tensors_in, unread_attributes
 from icosa.frontend.locations import locate
 from icosa.frontend.onnx_types import ElementTypes
@@ -186,7 +172,9 @@ class _Importer:
         if isinstance(value, TensorProto):
             if value.data_type in tensors.NOT_REAL:
                 return _not_real(value)
-            return self.types.assign(constant(tensors.read_array(value, self.store)), value.data_type)
+            is_weights = attribute.name == "value"  # in other attributes a NaN may be a key, or end a list
+            array = tensors.read_array(value, self.store) if is_weights else onnx.numpy_helper.to_array(value)
+            return self.types.assign(constant(array, dtype=tensors.ir_dtype(value.data_type)), value.data_type)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
     def convert(self, node: onnx.NodeProto, operands: list[Any], scope: Scope, opsets: Opsets) -> Sequence[Any]:

@@ -17,6 +17,7 @@ from icosa.frontend.batch_axis import Batch
 from icosa.frontend.input_axes import InputAxes, check_shapes, declared_shapes
 from icosa.frontend.onnx_graph import Imported, NodeError, import_model
 from icosa.frontend.onnx_order import sort_nodes
+from icosa.frontend.onnx_plain import plain_model
 from icosa.frontend.onnx_state import declare_states, state_inputs
 from icosa.frontend.tensors import WeightStore, graph_inputs, ir_dtype
 from icosa.ir.artifact import files
@@ -187,7 +188,7 @@ def _read_onnx(path: Path, hints: Hints) -> Source:
 
     if onnx_decoders.is_decoder(model) and not hints.shape and not hints.state:
         return onnx_decoders.read_decoder(model, path, hints.max_length)
-    return Source(path.name, model, path.parent)
+    return Source(path.name, plain_model(model), path.parent)
 
 
 def _read_folder(folder: Path, hints: Hints) -> Source:
