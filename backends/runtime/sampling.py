@@ -8,7 +8,7 @@ power 1 / temperature, through that table and one of logarithms, so they meet no
 import math
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -43,6 +43,7 @@ class Settings(NamedTuple):
     top_p: int  # in units of 2^-30; 0 keeps every token
 
     @staticmethod
+    @lru_cache
     def of(scores: Scores, temperature: float, top_k: int | None, top_p: float) -> Settings:
         scale = (_LOG2_E if scores.are_logits else 1) / Fraction(temperature)
         shift = scale.numerator.bit_length() - scale.denominator.bit_length()

@@ -22,10 +22,8 @@ _NO_LIMIT = 1 << 24  # transformers writes a far larger length where there is no
 def _download(name: str) -> Path:
     try:
         from huggingface_hub import snapshot_download
-        from huggingface_hub.utils.tqdm import disable_progress_bars
     except ImportError:
         raise IcosaError(f"{HUB}{name} needs a package that is missing: pip install 'icosa[hf]'") from None
-    disable_progress_bars()
     try:
         folder = Path(snapshot_download(name, allow_patterns=list(_FILES)))
         if not (folder / TOKENIZER).is_file():
