@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from icosa.ir.errors import IcosaError
-from icosa.ir.ports import Interface
+from icosa.ir.ports import MASK, Interface
 from icosa.ir.types import Array
-from icosa.measure import distance
+from icosa.measure import distance, statistics
 from icosa.measure.divergence import Distributions
 from icosa.measure.kinds import Kind
 from icosa.measure.rows import Rows
@@ -19,7 +19,6 @@ from icosa.rules.sheet import UOR_BAR
 from icosa.serving import arrays
 
 FEWEST_ROWS, FEWEST_LABELLED = 16, 100  # with fewer labels, one row is more than a point of accuracy
-_FEWEST_SAMPLES = 16  # for a standard error
 _PART_SCORES = 1 << 25  # a language model is run on this many scores at a time, or else on one stream
 _BLOCK_SCORES = 1 << 17  # scores that are worked on at a time, so that they stay in the cache
 _SAMPLE_SCORES = 1 << 22  # a language model's balanced error is taken on evenly spaced rows with at most this many
@@ -45,34 +44,6 @@ def _checked_labels(given: Array, output: Array) -> Array:
         count = output.size // classes
         raise IcosaError(f"the labels must be {count} classes from 0 to {classes - 1}, or {output.size} target values")
     return labels
-
-
-def _standard_error(values: Array) -> float:
-    """The standard error of the mean of `[steps, streams, n]`. Steps are correlated, so each stream is one sample.
-
-    A few streams would be too few samples, so each is cut into runs of steps.
-    """
-    steps, streams, _ = values.shape
-    runs = np.array_split(values, min(steps, math.ceil(_FEWEST_SAMPLES / streams)))
-    samples = np.concatenate([run.mean((0, 2)) for run in runs]) if steps * streams > 1 else values.ravel()
-    return float(samples.std(ddof=1) / np.sqrt(len(samples))) if len(samples) > 1 else 0.0
-
-
-def _rounded(figures: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: float(f"{x:.6g}") for name, x in figures.items()}
-
-
-def _score_gap(old: Array, new: Array) -> dict[str, Any]:
-    """The means of two models' row scores, and the difference between them."""
-    change = new.astype(np.float64) - old
-    figures = {"before": old.mean(), "after": new.mean(), "gap": change.mean()}
-    return _rounded(figures | {"standard_error": _standard_error(change)})
-
-
-def _divergence_figures(divergences: Array) -> dict[str, Any]:
-    median, p99, largest = np.percentile(divergences, [50, 99, 100])
-    figures = {"mean": divergences.mean(), "standard_error": _standard_error(divergences)}
-    return _rounded(figures | {"median": median, "p99": p99, "largest": largest})
 
 
 def output_error(before: Array, after: Array, kind: Kind) -> float:
@@ -125,6 +96,16 @@ def parts(interface: Interface, rows: Rows) -> Iterator[Rows]:
         yield replace(rows, inputs=inputs, streams=min(count, rows.streams - first), labels=labels)
 
 
+def _live_tokens(rows: Rows, *sides: Mapping[str, Array]) -> tuple[Rows, list[dict[str, Array]]]:
+    """Makes a row of each token that an encoder read, so that padding does not count as agreement."""
+    is_live = np.asarray(rows.inputs[MASK], bool)
+    labels = rows.labels
+    if labels is not None and labels.size % is_live.size == 0:
+        labels = labels.reshape(*is_live.shape, -1)[is_live]
+    live_rows = replace(rows, steps=1, streams=int(is_live.sum()), labels=labels)
+    return live_rows, [{name: x[is_live][None] for name, x in side.items()} for side in sides]
+
+
 class Comparison:
     """Scores outputs against reference outputs, a part of the rows at a time.
 
@@ -150,7 +131,10 @@ class Comparison:
         self._stride = 1
 
     def add(self, rows: Rows, before: Mapping[str, Array], after: Mapping[str, Array]) -> None:
-        count, names = rows.steps * rows.streams, self._interface.outputs
+        names, longest = self._interface.outputs, self._interface.longest
+        if self._interface.encoder and all(port.node.shape[1:-1] == (longest,) for port in names.values()):
+            rows, (before, after) = _live_tokens(rows, *({x: side[x] for x in names} for side in (before, after)))
+        count = rows.steps * rows.streams
         old, new = ({x: side[x].reshape(count, 1, *side[x].shape[2:]) for x in names} for side in (before, after))
         labels = None if rows.labels is None else _checked_labels(rows.labels, old[self._first])
         if labels is not None and labels.size == old[self._first].size:
@@ -226,30 +210,12 @@ class Comparison:
         worst = max((x["relative_rms"] for x in outputs.values() if "relative_rms" in x), default=None)
         result: dict[str, Any] = {"rows": self._count, "relative_rms": worst, "outputs": outputs}
         if self._has_classes:
-            result |= _top_choices(columns["changed"], columns["close"])
+            result |= statistics.top_choices(columns["changed"], columns["close"])
         if self._has_divergence:
-            result["kl"] = _divergence_figures(columns["kl"])
+            result["kl"] = statistics.divergence_figures(columns["kl"])
         if agreement := _agreement(self._interface, before, after):
             result["agreement"] = agreement
-        return result | _label_figures(columns, self._loss_unit)
-
-
-def _top_choices(changed: Array, close: Array) -> dict[str, Any]:
-    return {
-        "top1_agreement": round(1 - float(changed.mean()), 6),
-        "top1_agreement_error": round(_standard_error(changed), 6),
-        "near_ties": {"rows": int(close.sum()), "changed": int((close & changed).sum())},
-    }
-
-
-def _label_figures(columns: Mapping[str, Array], unit: str) -> dict[str, Any]:
-    result = {}
-    if "loss before" in columns:
-        result["loss"] = _score_gap(columns["loss before"], columns["loss after"]) | {"unit": unit}
-    if "top1 before" in columns:
-        old, new = columns["top1 before"], columns["top1 after"]
-        result["top1"] = _score_gap(old, new) | {"lost": int((old > new).sum()), "gained": int((old < new).sum())}
-    return result
+        return result | statistics.label_figures(columns, self._loss_unit)
 
 
 def compare(
