@@ -45,7 +45,7 @@ def render(conventions: Conventions, conversation: Conversation) -> str:
 
 
 def _ask_renderer(request: dict[str, Any]) -> dict[str, str]:
-    command = [sys.executable, "-I", "-S", _RENDERER]
+    command = [sys.executable, "-I", "-S", str(_RENDERER)]
     try:
         done = subprocess.run(command, input=json.dumps(request), capture_output=True, text=True, timeout=_SECONDS)
     except subprocess.TimeoutExpired:
