@@ -4,18 +4,22 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 
 from icosa.frontend.source import Source
-from icosa.geometry.icosian.snap import Snap, SnappedMap
-from icosa.ir import encodings, usage
+from icosa.geometry.icosian.snap import Snap
+from icosa.ir import usage
 from icosa.ir.errors import IcosaError
 from icosa.ir.graph import CONST, Node, Program
 from icosa.ir.types import Shape
 from icosa.ir.verify import SERVED, verify, verify_served
 from icosa.lowering.lower import Lowered, lower
 from icosa.lowering.obstacles import obstacles
+from icosa.measure.batches import Batching, batching
 from icosa.passes.maps.building import EXACT_TERMS
 from icosa.passes.one_hot import lookups
 from icosa.passes.recognise import recognise
 from icosa.passes.simplify import simplify
+from icosa.quantise.quantiser import Method, Quantiser
+from icosa.quantise.sites import Site, find_sites
+from icosa.quantise.weights import Quantised
 from icosa.rules import serving
 from icosa.rules.findings import Finding
 from icosa.rules.nonlinear import functions
@@ -32,6 +36,17 @@ def _verified(program: Program) -> Program:
     return program
 
 
+def byte_limit_findings(program: Program, policy: Policy) -> Iterator[Finding]:
+    """Checks the policy's limits on bytes. A float program's maps are counted as pairs."""
+    yield from policy.over_limit("weight-bytes", usage.stored_bytes(program))
+    if "bytes-per-step" in policy.limits:  # it must hold on the target that reads the most
+        from icosa.backends.targets.traffic import bytes_read_by_target
+
+        by_target = bytes_read_by_target(program)
+        worst = max(by_target, key=by_target.__getitem__)
+        yield from policy.over_limit("bytes-per-step", by_target[worst], f" on {worst}")
+
+
 class Pipeline:
     """Computes each stage on first use. `shapes` fixes dynamic axes; with None, they get default sizes."""
 
@@ -39,7 +54,12 @@ class Pipeline:
         self.source, self.shapes = source, shapes
         read = source.read(shapes)
         self.imported, self.uses, self._names = _verified(read.program), read.uses, read.names
-        self.batched: bool | None = None  # whether the source takes any batch, once that is known
+        self._batch_axes = read.batch_axes
+
+    @cached_property
+    def batching(self) -> Batching:
+        """How the source's arrays hold a batch. Raises if its rows affect each other, since each is served alone."""
+        return batching(self.source, self.imported, self._batch_axes, self.shapes)
 
     @cached_property
     def simplified(self) -> Program:
@@ -61,10 +81,12 @@ class Pipeline:
             nodes = {name: program.successors[x] for name, x in nodes.items() if x in program.successors}
         return nodes
 
-    @property
-    def map_weights(self) -> list[Node]:
-        """The weights of every map. Shared weights are listed once."""
-        return list(dict.fromkeys(node.weights for node in self.recognised.nodes if node.op == "quaternion_map"))
+    def sites(self, method: Method) -> list[Site]:
+        """The weights that are to be snapped."""
+        if self.imported.stage == SERVED:
+            raise IcosaError(f"{self.source.name} is already a served program")
+        self.require_weights()
+        return find_sites(self.recognised, with_tables=not method.is_variant)
 
     @property
     def judged(self) -> Program:
@@ -97,32 +119,21 @@ class Pipeline:
 
     def _policy_findings(self, policy: Policy) -> Iterator[Finding]:
         """Checks the policy's own `forbid` and `limit` statements."""
-        sizes = {
-            "weight-bytes": usage.stored_bytes(self.judged),
-            "reads-per-step": usage.weight_counts(self.judged)["read"],
-        }
-        where = {}
-        if "bytes-per-step" in policy.limits:  # it must hold on the target that reads the most
-            from icosa.backends.targets.traffic import bytes_read_by_target
-
-            by_target = bytes_read_by_target(self.judged)
-            worst = max(by_target, key=by_target.__getitem__)
-            sizes["bytes-per-step"], where["bytes-per-step"] = by_target[worst], f" on {worst}"
         inner = [("op", node.op, node.location) for node in self.imported.nodes if node.inputs]
-        yield from policy.own_findings([*self.uses, *inner], sizes, where)
+        yield from policy.forbidden_uses([*self.uses, *inner])
+        yield from policy.over_limit("reads-per-step", usage.weight_counts(self.judged)["read"])
+        yield from byte_limit_findings(self.judged, policy)
 
     def require_weights(self) -> None:
         if missing := next((x for x in self.imported.nodes if x.op == CONST and x.data is None), None):
             raise IcosaError(f"the weights {missing.name} are missing: {self.source.name} only names them")
 
-    def snaps(self, snap: Snap) -> dict[Node, SnappedMap]:
-        """Each map's weights, snapped block by block."""
-        if self.imported.stage == SERVED:
-            raise IcosaError(f"{self.source.name} is already a served program")
-        self.require_weights()
-        return {node: encodings.DEFAULT.snap(node.array, snap) for node in self.map_weights}
+    def snaps(self, snap: Snap | None = None) -> dict[Node, Quantised]:
+        """Each map's weights, as they are served with no data."""
+        method = Method(snap=snap or Snap())
+        return Quantiser(method)(method.safe_plan(self.sites(method)))
 
-    def lowered(self, snaps: Mapping[Node, SnappedMap], activations: str = "integer") -> Lowered:
+    def lowered(self, snaps: Mapping[Node, Quantised], activations: str = "integer") -> Lowered:
         stuck = [x.attributes["name"] for x in self.recognised.nodes if x.op == "opaque"]
         if stuck := stuck or [node.op for node, _ in obstacles(self.recognised)]:
             raise IcosaError(f"{stuck[0]} cannot be lowered, whatever the policy: `icosa lint` says why")
@@ -134,7 +145,7 @@ class Pipeline:
         if name not in PASSES:
             raise IcosaError(f"there is no pass {name!r}: choose from {', '.join(PASSES)} or {SCHEDULE}")
         if name == "lower":
-            return self.lowered(self.snaps(Snap())).program
+            return self.lowered(self.snaps()).program
         if name == "recognise":
             return self.recognised
         return self.simplified if name == "simplify" else self.imported

@@ -1,6 +1,6 @@
 """Policies: which rules bind and how severely, their thresholds, waivers, and the user's own rules."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
@@ -45,19 +45,18 @@ class Policy:
             if name.startswith("bar-")
         }
 
-    def own_findings(
-        self, uses: Iterable[tuple[str, str, Location]], sizes: Mapping[str, int], where: Mapping[str, str]
-    ) -> Iterator[Finding]:
-        """Checks the `forbid` and `limit` statements. `where` names the target of a size that depends on one."""
+    def forbidden_uses(self, uses: Iterable[tuple[str, str, Location]]) -> Iterator[Finding]:
+        """Checks the `forbid` statements."""
         for kind, name, place in uses if self.forbidden else ():
             if (reason := self.forbidden.get((kind, name.lower()))) is not None:
                 yield Finding("forbidden", f"the policy forbids the {kind} {name.lower()}", (place,), reason)
-        for name, limit in self.limits.items():
-            if sizes[name] > limit:
-                yield Finding(
-                    "over-limit",
-                    f"{name} is {sizes[name]:,}{where.get(name, '')}, over the policy's limit of {limit:,.0f}",
-                )
+
+    def over_limit(self, name: str, size: int, where: str = "") -> Iterator[Finding]:
+        """Checks one `limit` statement, if the policy has it. `where` names the target that the size depends on."""
+        if name in self.limits and size > self.limits[name]:
+            yield Finding(
+                "over-limit", f"{name} is {size:,}{where}, over the policy's limit of {self.limits[name]:,.0f}"
+            )
 
     def judge(self, findings: Iterable[Finding], checked: Collection[str] = ()) -> list[Finding]:
         """Keeps the enforced findings, groups them, and applies severities and waivers.

@@ -44,14 +44,16 @@ _FIELDS: dict[str, dict[str, tuple[Any, str]]] = {
     },
     "bar": {
         "kind": ("icosa", "or uor-r4, which holds rows lost against rows gained, and the loss within the noise band"),
-        "loss": (0.02, "the served loss may be this share above the float loss"),
+        "loss": (0.01, "the served loss may be this share above the float loss"),
         "top1": (0.01, "the served top-1 accuracy may be this much lower"),
-        "relative_rms": (0.25, "the error allowed in each output that no class labels score"),
+        "relative_rms": (0.03, "the error allowed in each output that no class labels score"),
     },
     "outcomes": {"pass": ("", "what follows if the bar is met"), "fail": ("", "and if it is not")},
     "review": {"by": ("", "someone other than the author"), "sha256": ("", "of the weights that they reviewed")},
     "release": {"by": ("", "the owner")},
 }
+# A draft writes every field out. These are what format 1 means by a sheet that leaves them out.
+_UNWRITTEN = {"bar.loss": 0.02, "bar.relative_rms": 0.25}
 _NOT_REQUIRED = ("data.evaluation_sha256", "review.by", "review.sha256", "release.by")
 _PLAIN_NUMBERS = (0, 0.5, 1, 2)  # exporters add and drop these as they spell an op
 
@@ -67,9 +69,9 @@ def weights_hash(program: Program) -> str:
     digests = set()
     for node in program.nodes:
         if node.data is not None and (node.dtype == F32 or node in routes):
-            values = node.array.astype("<f4").ravel() + np.float32(0)  # -0 becomes 0
-            if not np.isin(np.abs(values), _PLAIN_NUMBERS).all() or (values != values[:1]).any():
-                digests.add(hashlib.sha256(values.tobytes()).digest())
+            values = np.ascontiguousarray(node.array.ravel() + np.float32(0), "<f4")  # -0 becomes 0
+            if not np.isin(np.abs(values[:1]), _PLAIN_NUMBERS).all() or (values != values[:1]).any():
+                digests.add(hashlib.sha256(values.data).digest())
     return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
 
 
@@ -128,7 +130,7 @@ class Sheet:
     @staticmethod
     def parse(text: str, path: files.PathLike) -> Sheet:
         defaults = {f"{section}.{name}": x for section, fields in _FIELDS.items() for name, (x, _) in fields.items()}
-        fields = dict(defaults)
+        fields = defaults | _UNWRITTEN
         try:
             document = tomllib.loads(text)
             if document.pop("format", None) != FORMAT:

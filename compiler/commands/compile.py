@@ -1,24 +1,23 @@
 """`icosa compile`: checks the rules, snaps and lowers, measures the export gap, and writes the artifact."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from icosa.backends.runtime.outline import keep_outline
 from icosa.backends.targets.traffic import bytes_read_by_target
 from icosa.commands import outputs
-from icosa.commands.compile_options import Datasets, Options, choose_snap, load_datasets, load_tokenizer
+from icosa.commands.compile_options import Datasets, Options, choose_method, load_datasets
 from icosa.commands.lint import MODEL_RULES, listed
+from icosa.frontend.onnx_plain import labels_of
 from icosa.frontend.source import Hints, open_source
-from icosa.geometry.icosian.snap import SnappedMap
+from icosa.frontend.text_files import gather_text
 from icosa.ir import usage
 from icosa.ir.artifact import files
-from icosa.ir.artifact.container import TOKENIZER, Artifact
-from icosa.ir.errors import IcosaError
-from icosa.ir.graph import Node, Program
+from icosa.ir.artifact.container import Artifact
+from icosa.ir.graph import Node
 from icosa.ir.ports import Interface
 from icosa.ir.types import Array
 from icosa.lowering.lower import Lowered
@@ -26,16 +25,21 @@ from icosa.measure import comparators, gap, made_up
 from icosa.measure.kinds import output_kinds
 from icosa.measure.layers import Probed
 from icosa.measure.rows import Data, DataLike
-from icosa.pipeline import Pipeline
-from icosa.quantise import calibration as snapping
+from icosa.pipeline import Pipeline, byte_limit_findings
+from icosa.progress import reporting, say, tracked
+from icosa.quantise.choice import Choice, Chooser, without_data
+from icosa.quantise.quantiser import Quantiser
+from icosa.quantise.record import describe_maps, scale_arrays
+from icosa.quantise.trials import FloatModel
+from icosa.quantise.weights import PAIR, Quantised
 from icosa.reports.compile_report import CompileReport
 from icosa.reports.lint_report import LintReport
-from icosa.reports.manifest import artifact_status, describe_interface, describe_maps
+from icosa.reports.manifest import artifact_status, describe_interface
 from icosa.reports.report import RuleError
 from icosa.rules import sheet as sheets
 from icosa.rules.catalogue import ERROR, RULES
 from icosa.rules.findings import Finding
-from icosa.rules.policy import refuses
+from icosa.rules.policy import Policy, refuses
 from icosa.rules.policy_file import load_policy
 from icosa.serving.machine_code import check_backend
 from icosa.serving.session import Session, describe
@@ -43,9 +47,9 @@ from icosa.serving.session import Session, describe
 
 @dataclass(frozen=True)
 class _Quantised:
-    """The integer program, and the snapped weights that it was lowered from."""
+    """The integer program, and the weights that it was lowered from."""
 
-    snaps: dict[Node, SnappedMap]
+    choice: Choice
     lowered: Lowered
     held_out: Data | None  # the rows that calibration left for measuring
     calibration: dict[str, Any] | None = None  # the manifest's record of it
@@ -60,6 +64,7 @@ class _Measured:
     made_up_check: made_up.Check | None  # stands in for both when there is no data
     gaps: list[dict[str, Any]]  # each approximation, with its cost if there are held-out rows
     findings: list[Finding]
+    misses_bar: bool = False  # on the held-out rows. Fresh ones must play no part in any choice
 
 
 def compile(
@@ -90,45 +95,51 @@ def compile(
 ) -> CompileReport:
     """Writes the artifact, or raises `RuleError` with every finding and leaves `output` as it was.
 
+    `precision` is "pair", "triple", "full" or "auto", which gives each map the fewest bytes that meet the bar.
     `data`, `calibration` and `fresh` default to the files that the sheet names. `calibration` may also be "none", or
     "split", the default for the nearest snap, which sets a quarter of `data` aside for it. `trust` allows a `.pt2`
     file, which can run code. `force` lets the artifact replace a file that is not one.
     """
     rules = load_policy(policy, strict, listed(waive))
-    method = choose_snap(snap, mantissa_bits, activations)
+    method = choose_method(precision, snap, mantissa_bits, activations)
     _check_output(output, [model, data, calibration, fresh, tokenizer, sheet, policy], force)
     check_backend(backend)
     options = Options(
         policy=rules,
         strict=strict,
         sheet=sheets.Sheet.load(sheet) if sheet else None,
-        text=load_tokenizer(model, tokenizer),
-        snap=method,
-        activations=activations,
+        text=gather_text(model, tokenizer),
+        method=method,
         backend=backend,
     )
-    datasets = load_datasets(options, data, calibration, fresh)
 
-    progress("importing the model")
-    source = open_source(model, example_inputs, factory, trust, Hints(shape, state, max_length))
-    pipeline = Pipeline(source, datasets.shapes)
+    with reporting(progress):
+        say("importing the model")
+        source = open_source(model, example_inputs, factory, trust, Hints(shape, state, max_length))
+        datasets = load_datasets(options, source, data, calibration, fresh)
+        artifact, findings = _build(Pipeline(source, datasets.shapes), datasets, options)
+        say("writing the artifact")
+        return _write(artifact, findings, output, force)
+
+
+def _build(pipeline: Pipeline, datasets: Datasets, options: Options) -> tuple[Artifact, list[Finding]]:
+    """Lowers and measures each choice of weights in turn, until one meets the bar or none is left."""
     pipeline.require_weights()
-
-    progress("checking the rules")
+    say("checking the rules")
     model_hash = sheets.weights_hash(pipeline.recognised)
     findings = _check_rules(pipeline, model_hash, datasets, options)
+    datasets = datasets.laid_out(pipeline.batching.layout)
 
-    progress("snapping and lowering")
-    quantised = _quantise(pipeline, datasets, options)
-    quantised = _calibrate(pipeline, quantised, datasets, options, progress)
+    for quantised in _candidates(pipeline, datasets, options):
+        say("building the machine code")
+        measured = _measure(pipeline, quantised, datasets.fresh, options)
+        if not measured.misses_bar:
+            break
+    findings += _byte_limit_findings(quantised, findings, options.policy)
 
-    progress("building the machine code, and measuring the export gap")
-    measured = _measure(pipeline, quantised, datasets.fresh, options)
-
-    findings = rules.judge([*findings, *measured.findings], RULES)
+    findings = options.policy.judge([*findings, *measured.findings], RULES)
     manifest = _manifest(pipeline, model_hash, quantised, measured, findings, options)
-    artifact = Artifact(quantised.lowered.program, manifest, _extra_arrays(quantised, options))
-    return _write(artifact, findings, output, force)
+    return Artifact(quantised.lowered.program, manifest, _extra_arrays(quantised, options)), findings
 
 
 def _check_output(output: files.PathLike, inputs: list[Any], force: bool) -> None:
@@ -159,68 +170,76 @@ def _check_rules(pipeline: Pipeline, model_hash: str, datasets: Datasets, option
     return findings
 
 
-def _quantise(pipeline: Pipeline, datasets: Datasets, options: Options) -> _Quantised:
-    """Snaps each block of weights by itself, lowers to integers, and checks the import against the source."""
-    snaps = pipeline.snaps(options.snap)
-    lowered = pipeline.lowered(snaps, options.activations)
-    comparators.takes_batches(pipeline, lowered.program)
+def _byte_limit_findings(quantised: _Quantised, earlier: list[Finding], policy: Policy) -> list[Finding]:
+    """The rules counted every map as pairs, so the limits on bytes are checked again if any is finer."""
+    is_all_pairs = all(x.level is PAIR for x in quantised.choice.snaps.values())
+    if is_all_pairs or any(x.rule == "over-limit" for x in earlier):
+        return []
+    note = "some maps are finer than pairs. With --data they get only what the bar needs; --precision pair is smallest"
+    return [replace(x, note=note) for x in byte_limit_findings(quantised.lowered.program, policy)]
+
+
+def _first_lowering(pipeline: Pipeline, snaps: Mapping[Node, Quantised], options: Options) -> Lowered:
+    """Lowers to integers, and checks the import against the source."""
+    say("lowering to integers")
+    lowered = pipeline.lowered(snaps, options.method.activations)
     comparators.check_import(pipeline)
-    return _Quantised(snaps, lowered, datasets.held_out)
+    return lowered
 
 
-def _calibrate(
-    pipeline: Pipeline, plain: _Quantised, datasets: Datasets, options: Options, progress: Callable[[str], object]
-) -> _Quantised:
-    """Fits the snap to data and lowers again, unless there is no data, or the snap changed no weight."""
-    inexact = snapping.off_the_lattice(plain.snaps)
-    source = datasets.calibration or (datasets.held_out if datasets.may_split else None)
-    if not inexact or not source:
-        return plain
+def _candidates(pipeline: Pipeline, datasets: Datasets, options: Options) -> Iterator[_Quantised]:
+    """The integer programs to try, from the smallest. There is only one unless the data can guide a choice."""
+    sites, method = pipeline.sites(options.method), options.method
+    has_data = datasets.held_out or datasets.calibration
+    if not has_data or all(site.is_on_alphabet for site in sites):
+        choice = without_data(sites, method)
+        yield _Quantised(choice, _first_lowering(pipeline, choice.snaps, options), datasets.held_out)
+        return
 
-    interface = Interface.of(plain.lowered.program)
-    is_split = source is not datasets.calibration
-    seen, held_out = source.split(interface) if is_split else (source, datasets.held_out)
-    if not seen:  # too few rows to spare any
-        return _Quantised(plain.snaps, plain.lowered, held_out)
-
-    progress("calibrating the snap")
-    fitted, row_count = snapping.calibrated_snaps(pipeline.recognised, options.snap, seen.rows(interface), inexact)
-    snaps = plain.snaps | fitted
-    lowered = pipeline.lowered(snaps, options.activations)
-    if not is_split and any(seen.overlaps(part, interface) for part in (held_out, datasets.fresh) if part):
-        raise IcosaError("calibration rows are among the held-out rows: keep them apart, or give only --data")
-    return _Quantised(snaps, lowered, held_out, {"rows": row_count, "sha256": source.sha256(), "split": is_split})
+    plain = Quantiser(method)
+    interface = Interface.of(_first_lowering(pipeline, plain(method.coarsest_plan(sites)), options).program)
+    seen, held_out, record = datasets.divided(interface)
+    model = FloatModel(pipeline.recognised, interface, options.allows_softmax)
+    chooser = Chooser(model, sites, plain, held_out.rows(interface) if held_out else None)
+    if seen:
+        chooser.calibrate(seen.rows(interface))
+    for choice in chooser.choices(options.bar):
+        say("lowering to integers")
+        calibration = record and record | {"rows": choice.calibration_rows, "kept": choice.is_calibrated}
+        yield _Quantised(choice, pipeline.lowered(choice.snaps, method.activations), held_out, calibration)
 
 
-def _measure_gap(pipeline: Pipeline, program: Program, session: Session, data: Data) -> dict[str, Any]:
+def _measure_gap(pipeline: Pipeline, session: Session, data: Data, options: Options) -> dict[str, Any]:
     """Runs the machine code and the float model on the same rows, and compares their outputs."""
-    rows = data.rows(session.interface)
-    saturated_before = session.saturated
-    served = session.advance(rows.inputs, rows.steps, rows.streams)
-    trained, comparator = comparators.run_source(pipeline, program, rows)
-    figures = gap.compare(session.interface, rows, trained, served, output_kinds(pipeline.recognised))
-    return figures | comparator | {"saturated": session.saturated - saturated_before}
+    interface, saturated_before = session.interface, session.saturated
+    comparison = gap.Comparison(interface, output_kinds(pipeline.recognised), options.allows_softmax)
+    for part in tracked(list(gap.parts(interface, data.rows(interface))), "measuring the export gap"):
+        served = session.advance(part.inputs, part.steps, part.streams)
+        trained, comparator = comparators.run_source(pipeline, part)
+        comparison.add(part, trained, served)
+    return comparison.figures() | comparator | {"saturated": session.saturated - saturated_before}
 
 
 def _measure(pipeline: Pipeline, quantised: _Quantised, fresh: Data | None, options: Options) -> _Measured:
     """Builds and audits the machine code, and holds its gap to the bar."""
     program, held_out = quantised.lowered.program, quantised.held_out
     session = Session(Artifact(program, {"multiplier": options.allows_multiplier}), options.backend)
-    gaps = quantised.lowered.gaps
+    gaps, snaps, activations = quantised.lowered.gaps, quantised.choice.snaps, options.method.activations
     if not held_out and not fresh:
-        check = made_up.check(pipeline, quantised.snaps, options.activations, session)
+        check = made_up.check(pipeline, snaps, activations, session)
         return _Measured(None, None, check, gaps, check.findings)
 
-    export_gap = _measure_gap(pipeline, program, session, held_out) if held_out else None
-    fresh_gap = _measure_gap(pipeline, program, session, fresh) if fresh else None
-    findings: list[Finding] = []
-    for figures in filter(None, (export_gap, fresh_gap)):
-        findings += gap.findings(figures, options.bar)
+    export_gap = _measure_gap(pipeline, session, held_out, options) if held_out else None
+    fresh_gap = _measure_gap(pipeline, session, fresh, options) if fresh else None
+    findings = list(gap.findings(export_gap, options.bar)) if export_gap else []
+    misses_bar = any(x.rule == "export-gap" for x in findings)
+    if fresh_gap:
+        findings += gap.findings(fresh_gap, options.bar)
     if held_out and gaps:
-        probed = Probed(pipeline.recognised, quantised.snaps, options.activations, options.backend)
+        probed = Probed(pipeline.recognised, snaps, activations, options.backend)
         sample = probed.sample(held_out.rows(session.interface))
         gaps = probed.costed_gaps(probed.run(sample))
-    return _Measured(export_gap, fresh_gap, None, gaps, findings)
+    return _Measured(export_gap, fresh_gap, None, gaps, findings, misses_bar)
 
 
 def _manifest(
@@ -243,7 +262,10 @@ def _manifest(
         "findings": [finding.to_json() for finding in findings],
         "sheet": options.sheet.record() if options.sheet else None,
         **describe_interface(Interface.of(program)),
-        "maps": describe_maps(program, quantised.snaps, options.snap, options.activations),
+        "layout": pipeline.batching.layout.to_json(),
+        "labels": labels_of(pipeline.source.model),
+        "hints": pipeline.source.hints.to_json(),
+        "maps": describe_maps(quantised.choice, options.method),
         "weights": usage.weight_counts(pipeline.recognised) | {"bytes_by_target": bytes_read_by_target(program)},
         "calibration": quantised.calibration,
         "bar": options.bar,
@@ -256,13 +278,7 @@ def _manifest(
 
 def _extra_arrays(quantised: _Quantised, options: Options) -> dict[str, Array]:
     """What the artifact carries beside its program: each map's scales, under its weights' hash, and the tokenizer."""
-    arrays: dict[str, Array] = {
-        sheets.array_hash(weights.array): np.stack([snapped.exponents, snapped.gains]).astype(np.int16)
-        for weights, snapped in quantised.snaps.items()
-    }
-    if options.text.stored is not None:
-        arrays[TOKENIZER] = options.text.stored
-    return arrays
+    return scale_arrays(quantised.choice) | options.text.extras()
 
 
 def _write(artifact: Artifact, findings: list[Finding], output: files.PathLike, force: bool) -> CompileReport:
@@ -273,4 +289,5 @@ def _write(artifact: Artifact, findings: list[Finding], output: files.PathLike, 
         raise RuleError(report)
     outputs.check_kind(output, outputs.ARTIFACT, force)
     files.write_atomically(output, content)
+    keep_outline(artifact, content)
     return report

@@ -11,6 +11,7 @@ from icosa.ir.errors import IcosaError
 from icosa.ir.graph import Program
 from icosa.ir.text import print_program
 from icosa.pipeline import SCHEDULE, Pipeline
+from icosa.reports.precision_text import precision_comments
 
 
 def _schedule(program: Program, target: str | None) -> str:
@@ -43,7 +44,11 @@ def show_ir(
         if after not in (None, "lower", SCHEDULE):
             raise IcosaError("an artifact holds only the served program: give the model to see an earlier pass")
         artifact = Artifact.load(model)
-        return _schedule(artifact.program, target) if after == SCHEDULE else artifact.text
+        return (
+            _schedule(artifact.program, target)
+            if after == SCHEDULE
+            else precision_comments(artifact.manifest.get("maps", {})) + artifact.text
+        )
     source = open_source(model, example_inputs, factory, trust, Hints(shape, state, max_length))
     pipeline = Pipeline(source)
     if after == SCHEDULE:

@@ -4,6 +4,8 @@ before:  %y = take @table, %index
 after:   %codes = take @codes, %index     then a read of the icosians' coordinates for each term, and the scales
 """
 
+from functools import partial, reduce
+
 import numpy as np
 
 from icosa.geometry.icosian import icosians
@@ -11,7 +13,10 @@ from icosa.geometry.icosian.alphabet import INDEX_BITS, MANTISSA_BITS, ZERO
 from icosa.geometry.icosian.snap import GAIN_BITS, SnappedMap
 from icosa.ir import build
 from icosa.ir.graph import Node, constant, make
+from icosa.lowering import arithmetic, map_inputs
+from icosa.lowering.precision import Precision
 from icosa.lowering.scaled import Scaled
+from icosa.quantise.weights import Quantised
 
 _FRACTION_BITS = 27  # the terms, the mantissa and the gain make at most 1.375 * 1.75 * 1.875, which is under 2^3
 _SLACK = 3  # a row's largest weight is about 1
@@ -41,3 +46,16 @@ def read_rows(snapped: SnappedMap, codes: Node, index: Node) -> Scaled:
         )
     exponents = constant(snapped.exponents[:, None, None] - _FRACTION_BITS, f"{name}.exponent")
     return Scaled.of_integers(values, build.take(exponents, index), _SLACK, rough=True)
+
+
+def read_table(table: Quantised, name: str, index: Node, precision: Precision) -> Scaled:
+    """`table.values()[index]`: its parts are added, and their change of basis is undone."""
+    codes = constant(table.snapped.codes, name, table.level.encoding.dtype)
+    rows, flat_index = len(codes.array) // table.level.parts, build.reshape(index, -1)
+    parts = [read_rows(table.snapped, codes, flat_index + part * rows) for part in range(table.level.parts)]
+    blocks = reduce(partial(arithmetic.add, precision=precision), parts)
+    m = build.select(constant(icosians.SIGNS[0] < 0), -blocks.m, blocks.m)  # the blocks are stored conjugated
+    values = Scaled(build.reshape(m, index.size, -1), build.reshape(blocks.e, index.size, -1), blocks.slack, rough=True)
+    values = map_inputs.restored(values, table.reading.basis, name)
+    e = build.reshape(values.e, *index.shape, -1)
+    return Scaled(build.reshape(values.m, *index.shape, -1), e, values.slack, values.rough)

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from icosa.geometry.icosian.snap import SnappedMap
 from icosa.ir import build
 from icosa.ir.chains import Chain, chain_sources
 from icosa.ir.graph import CONST, INPUT, Node, Program, at, constant, make
@@ -15,6 +14,7 @@ from icosa.ir.types import F32
 from icosa.ir.verify import SERVED
 from icosa.lowering import arithmetic, attention, functions, obstacles, ordering, scaled, tables
 from icosa.lowering.chains import cancellation, is_function
+from icosa.lowering.embeddings import read_table
 from icosa.lowering.interface import InterfaceLowering
 from icosa.lowering.loops import LoopLowering
 from icosa.lowering.maps import lower_map
@@ -22,6 +22,7 @@ from icosa.lowering.precision import FULL, Precision, Precisions
 from icosa.lowering.prepare import prepare
 from icosa.lowering.scaled import Scaled
 from icosa.passes.simplify import simplify
+from icosa.quantise.weights import Quantised
 
 CLAMPED = ".clamped."
 _EMBEDDING_BITS = 15  # of the magnitude of its entries
@@ -38,7 +39,7 @@ def _without_probes(program: Program) -> Program:
 
 
 class _Lowering:
-    def __init__(self, program: Program, snaps: Mapping[Node, SnappedMap], activations: str, probed: bool) -> None:
+    def __init__(self, program: Program, snaps: Mapping[Node, Quantised], activations: str, probed: bool) -> None:
         self.program, self.snaps, self.activations = program, snaps, activations
         self.result = Lowered()
         self.floats: dict[Node, Scaled] = {}
@@ -186,7 +187,8 @@ class _Lowering:
     def constant(self, node: Node) -> Scaled | Node:
         if node.dtype != F32:
             return obstacles.integer_constant(node)
-        if all(user.op == "quaternion_map" for user in self.program.users[node]) and self.program.users[node]:
+        users = self.program.users[node]
+        if node in self.snaps and (self.snaps[node].is_table or all(user.op == "quaternion_map" for user in users)):
             return node
         return Scaled.constant(node.array, node.name)
 
@@ -194,8 +196,8 @@ class _Lowering:
         x, weights, _ = node.inputs
         snapped = self.snaps[weights]
         route = self.index(node, weights.shape[1] if node.attributes["route"] == "dynamic" else x.shape[1] // 4)
-        what = f"{weights.name}: {snapped.codes.size} blocks" + ", and its inputs" * (self.activations == "icosian")
-        self.record("snap", node, what, snapped.error(weights.array))
+        what = f"{weights.name}: {weights.size // 4} blocks" + ", and its inputs" * (self.activations == "icosian")
+        self.record("snap", node, what, snapped.error)
         return lower_map(node, self.floats[x], route, snapped, self.activations)
 
     def cache(self, node: Node) -> attention.Cache:
@@ -221,6 +223,8 @@ class _Lowering:
         index = self.index(node, x.shape[axis])
         if x.dtype != F32:
             return make(node.op, self.integers[x], index, axis=axis)
+        if x in self.snaps and self.snaps[x].is_table:
+            return read_table(self.snaps[x], x.name, index, self.precisions[node])
         if node not in self.precisions.embeddings:
             return self.floats[x].moved(lambda part: make(node.op, part, index, axis=axis))
         rows = Scaled.constant(x.array, x.name, _EMBEDDING_BITS, [n for n in range(len(x.shape)) if n != axis])
@@ -283,7 +287,7 @@ class _Lowering:
         return obstacles.integer_op(node.op, x, node.attributes)
 
 
-def lower(program: Program, snaps: Mapping[Node, SnappedMap], activations: str, count_each: bool = False) -> Lowered:
+def lower(program: Program, snaps: Mapping[Node, Quantised], activations: str, count_each: bool = False) -> Lowered:
     """The program must have no opaque op, no missing weights and none of the `obstacles`.
 
     `snaps` holds each map's weights. With `count_each`, the values that gap n clamps are counted in an output,

@@ -184,7 +184,8 @@ class Precisions:
 
     def __init__(self, program: Program) -> None:
         self._mapped, self._feedback = _mapped(program), _feedback(program)
-        self._absorbed = _absorbed(program, self._mapped) - (_amplified(program) - self._mapped)
+        self._amplified = _amplified(program)
+        self._absorbed = _absorbed(program, self._mapped) - (self._amplified - self._mapped)
         self.embeddings = {node for node in self._absorbed if _is_embedding(node)}
         self._noisy = _noisy(program, {*_maps(program), *self.embeddings})
         self._delicate = _decays(program, self._feedback) | _cancelling(program) | _ranked(program)
@@ -193,6 +194,13 @@ class Precisions:
     def is_mapped(self, node: Node) -> bool:
         """Whether it is linear in one map's result."""
         return node in self._mapped
+
+    def is_noisy(self, node: Node) -> bool:
+        return node in self._noisy
+
+    def keeps_small_values(self, node: Node) -> bool:
+        """Whether an element matters even when it is far smaller than the others."""
+        return node in self._amplified or node not in self._absorbed
 
     def __getitem__(self, node: Node) -> Precision:
         recurrent = node in self._feedback

@@ -13,9 +13,8 @@ from icosa.frontend.tensors import WeightStore, graph_inputs, numpy_type
 from icosa.frontend.text_models import TextSource
 from icosa.ir.errors import IcosaError, first_line
 from icosa.ir.graph import INPUT, Node, Program, next_name
-from icosa.ir.types import F32, Array, Bounds
-from icosa.measure import batches, token_runs
-from icosa.measure.dependence import place_fault
+from icosa.ir.types import F32, Array
+from icosa.measure import token_runs
 from icosa.measure.evaluation import walk
 from icosa.measure.rows import Rows
 from icosa.measure.timeline import FloatRun, Snapped
@@ -140,23 +139,14 @@ def named(unavailable: UnavailableError | None) -> dict[str, str]:
     return {"comparator": "NumPy", "comparator_reason": str(unavailable)}
 
 
-def run_source(pipeline: Pipeline, served: Program, rows: Rows) -> tuple[Arrays, dict[str, str]]:
+def run_source(pipeline: Pipeline, rows: Rows) -> tuple[Arrays, dict[str, str]]:
     """The trained model's outputs, and the record of what computed them: ONNX Runtime, or else NumPy."""
     if isinstance(pipeline.source, TextSource):
         return token_runs.run_source(pipeline.source, rows.inputs), {"comparator": pipeline.source.runner}
     try:
-        return run_onnx_runtime(pipeline, rows, takes_batches(pipeline, served)), named(None)
+        return run_onnx_runtime(pipeline, rows, pipeline.batching.is_batch_first), named(None)
     except UnavailableError as reason:
         return run_program(pipeline.simplified, rows.inputs), named(reason)
-
-
-def takes_batches(pipeline: Pipeline, served: Program) -> bool:
-    """Whether the source takes any batch size. Raises if its samples interact, since each is served alone."""
-    if pipeline.batched is None:
-        batch = batches.checked_batch(pipeline.source, pipeline.imported, pipeline.shapes)
-        ranges = {x.name: x.bounds for x in served.inputs}
-        pipeline.batched = bool(batch and pipeline.source.batched and _try_a_batch(batch, pipeline.simplified, ranges))
-    return pipeline.batched
 
 
 def check_import(pipeline: Pipeline) -> None:
@@ -184,29 +174,6 @@ def _check_text(source: TextSource, program: Program) -> None:
             "the exported graph does not give the model's own output for a short text. "
             "The model may work differently for each length, or read the padding"
         )
-
-
-def _try_a_batch(batch: Program, program: Program, ranges: Mapping[str, Bounds]) -> bool:
-    """Checks that rows give the same outputs in a batch as alone. A constant could tell them their position."""
-    rng, count = np.random.default_rng(0), batches.FEW_ROWS
-    feeds = {
-        x.name: rng.random((count, *x.shape)) + 0.25
-        if x.dtype == F32
-        else rng.integers(max(ranges[x.name][0], 0), min(ranges[x.name][1], 15) + 1, (count, *x.shape))
-        for x in program.inputs
-    }
-    try:  # in float64, since a matrix product rounds differently for each number of rows
-        together = _numpy_step(batch, np.float64)({name: x.swapaxes(0, 1) for name, x in feeds.items()})
-        alone = _numpy_step(program, np.float64)(feeds)
-    except IcosaError:
-        return False  # the trial's integers are outside a table
-    batched = True
-    for name, x in alone.items():
-        if len(x) == 1 and x.shape == together[name].shape:  # a constant
-            batched = False
-        elif x.size != together[name].size or not _close(x.ravel(), together[name].ravel()):
-            raise batches.refusal(place_fault(name))
-    return batched
 
 
 def _close(a: Array, b: Array, tolerance: float = 1e-3) -> bool:

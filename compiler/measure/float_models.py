@@ -46,7 +46,8 @@ def float_model(pipeline: Pipeline, program: Program, snaps: Mapping[Node, Snapp
     copy. Otherwise the program is run in NumPy, one map at a time.
     """
     source = pipeline.source
-    if isinstance(source, TextSource) or comparators.is_large(program):
+    has_snapped_table = any(len(node.shape) == 2 for node in snaps)  # a graft replaces only maps
+    if isinstance(source, TextSource) or has_snapped_table or comparators.is_large(program):
         doing = "running the snapped model" if snaps else "following the float model's maps"
         return lambda rows: comparators.run_program(program, rows.inputs, snaps, doing)
     if not isinstance(source.model, onnx.ModelProto):

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from icosa.geometry.icosian.snap import SnappedMap
 from icosa.ir.artifact.container import Artifact
 from icosa.ir.graph import Node, Program
 from icosa.ir.types import Array
@@ -15,6 +14,7 @@ from icosa.measure.distance import relative_error
 from icosa.measure.probes import Probe, affordable, probed, spread
 from icosa.measure.rows import Rows
 from icosa.progress import say, tracked
+from icosa.quantise.weights import Quantised
 from icosa.serving.session import SaturationWarning, Session
 
 _ROWS, _VALUES = 2048, 1 << 24
@@ -42,7 +42,7 @@ def _float_results(probe: Probe, served: Mapping[str, Array], weights: Array) ->
 class Probed:
     """A copy of the served program that also outputs each map's operands and each clamp's count."""
 
-    def __init__(self, program: Program, snaps: Mapping[Node, SnappedMap], activations: str, backend: str) -> None:
+    def __init__(self, program: Program, snaps: Mapping[Node, Quantised], activations: str, backend: str) -> None:
         say("building machine code that shows each map's values")
         self.program, self.probes = probed(program)
         self.snaps, self.lowered = snaps, lower(self.program, snaps, activations, count_each=True)

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from icosa.geometry.icosian.snap import SnappedMap
 from icosa.ir.graph import Node, Program
 from icosa.ir.ports import Interface, Port
 from icosa.ir.types import F32, Array
@@ -24,6 +23,7 @@ from icosa.measure.rows import Rows
 from icosa.measure.timeline import FloatRun, Snapped
 from icosa.pipeline import Pipeline
 from icosa.progress import say
+from icosa.quantise.weights import Quantised
 from icosa.rules.findings import Finding
 from icosa.serving.session import SaturationWarning, Session
 
@@ -169,7 +169,7 @@ class Check:
 
 
 class _Checker:
-    def __init__(self, pipeline: Pipeline, snaps: Mapping[Node, SnappedMap], activations: str) -> None:
+    def __init__(self, pipeline: Pipeline, snaps: Mapping[Node, Quantised], activations: str) -> None:
         self.program, self.kinds = pipeline.recognised, output_kinds(pipeline.recognised)
         self.snapped = _FloatModel(self.program, snaps)
         self.noisy = _FloatModel(self.program, snaps, _MAP_NOISE[activations])
@@ -198,7 +198,7 @@ class _Checker:
                 )
 
 
-def check(pipeline: Pipeline, snaps: Mapping[Node, SnappedMap], activations: str, session: Session) -> Check:
+def check(pipeline: Pipeline, snaps: Mapping[Node, Quantised], activations: str, session: Session) -> Check:
     """Compares the machine code with the imported program, and that program with the source in ONNX Runtime."""
     checker, program = _Checker(pipeline, snaps, activations), pipeline.recognised
     is_large = comparators.is_large(program)
@@ -221,7 +221,7 @@ def check(pipeline: Pipeline, snaps: Mapping[Node, SnappedMap], activations: str
     try:
         if is_large:
             raise comparators.UnavailableError("the model is too large to load twice")
-        source = comparators.run_onnx_runtime(pipeline, rows, pipeline.batched or False)
+        source = comparators.run_onnx_runtime(pipeline, rows, pipeline.batching.is_batch_first)
         errors["the imported model"] = checker.errors(source, imported)
         comparator = comparators.named(None)
     except comparators.UnavailableError as reason:

@@ -1,80 +1,57 @@
-"""Fits the snap of every map in a program to calibration rows."""
+"""The quantiser that is fitted to calibration rows: it keeps each map's outputs close, and not its weights."""
 
 import math
 from collections.abc import Mapping
 
 import numpy as np
 
-from icosa.geometry.icosian import feedback
-from icosa.geometry.icosian.snap import Snap, SnappedMap
-from icosa.ir import encodings
-from icosa.ir.graph import Node, Program, constant
+from icosa.geometry.icosian.snap import SnappedMap
+from icosa.ir.encodings.encoding import Encoding
 from icosa.ir.types import Array
-from icosa.measure.comparators import run_program
-from icosa.measure.probes import Probe, affordable, probed, spread
-from icosa.measure.rows import Rows
+from icosa.quantise.basis import Basis
+from icosa.quantise.moments import Moments
+from icosa.quantise.quantiser import Method, Quantiser
+from icosa.quantise.sites import Site
+from icosa.quantise.weights import Level, Quantised, quantise
 
-_ROWS, _VALUES = 8192, 1 << 26  # the most input rows, and input values, that are kept
-_STEPS = 128  # how many steps of each stream are run when there are plenty of streams
-_SAMPLE_ROWS = 16  # the fewest rows kept from each sample, for a map with many, such as a convolution
-_HESSIAN_ELEMENTS = 1 << 25  # a map with more is snapped without feedback
-# The most multiply-adds in one pass over the weights: (rounds, scales tried, refining passes).
-_EFFORTS = {1 << 30: (7, 8, 2), 1 << 36: (11, 8, 1), math.inf: (1, 1, 0)}
-
-
-def off_the_lattice(snaps: dict[Node, SnappedMap]) -> set[Node]:
-    """The weights that the snap changed, which calibration can therefore improve."""
-    return {weights for weights, snapped in snaps.items() if snapped.error(weights.array) > 1e-5}
+# By the most multiply-adds in one pass over all the weights: (scales tried, refining passes).
+_EFFORTS = {1 << 30: (8, 2), 1 << 33: (4, 1), math.inf: (1, 0)}
+_KERNEL_NOISE = (
+    1.0  # the energy that rounding adds for each channel of a block that is not zero, in squared input units
+)
+_WIDE_ABOVE = 2  # a second read doubles a map's time, so the input's noise must be this many times the weights'
 
 
-def _group_inputs(node: Node, x: Array, route: Array) -> Array:
-    """`[groups, rows, 4 * blocks]`: what each group of outputs sees. A block off a dynamic route is zero."""
-    blocks = x.reshape(-1, x.shape[-1] // 4, 4)
-    if node.attributes["route"] == "static":
-        return blocks[:, route[0]].reshape(len(blocks), route.shape[1], -1).swapaxes(0, 1)
-    return spread(x, route, node.weights.shape[1]).reshape(1, len(blocks), -1)
+class CalibratedQuantiser(Quantiser):
+    def __init__(self, method: Method, moments: Mapping[Site, Moments]) -> None:
+        super().__init__(method)
+        self._moments = moments
+        work = sum(16 * site.blocks * site.route.shape[1] for site in moments)
+        self._effort = next(effort for most, effort in _EFFORTS.items() if work <= most)
 
+    def _mean_squares(self, site: Site) -> Array | None:
+        return self._moments[site].mean_squares if site in self._moments else None
 
-def _fit(
-    probe: Probe, trained: Mapping[str, Array], served: Mapping[str, Array], snap: Snap, search: list[int]
-) -> SnappedMap | None:
-    weights, (x, _, route) = probe.node.weights, probe.operands(trained)
-    groups, size = 1 if probe.route else route.shape[1], 4 * weights.shape[1]
-    if groups * size**2 > _HESSIAN_ELEMENTS or not np.isfinite(x).all():
-        return None
-    row_count = x.size // x.shape[-1]
-    stride, scale = math.ceil(row_count * groups * size / _VALUES), np.abs(x).max() or 1
+    def _is_wide(self, site: Site, basis: Basis, level: Level) -> bool:
+        """Whether rounding the input's rows to 11 bits would cost much more than rounding the weights."""
+        if site not in self._moments:
+            return super()._is_wide(site, basis, level)
+        sample = self._moments[site].sample.astype(np.float64)
+        x = basis.of_inputs(sample.reshape(*sample.shape[:2], -1, 4), site.route)
+        peaks = np.abs(x).max((2, 3) if site.wants_groups_apart else (0, 2, 3), keepdims=True)
+        limit = level.encoding.products["integer"].input_limit
+        assert limit
+        units = x * limit / np.where(peaks > 0, peaks, 1)
+        return bool(_KERNEL_NOISE * 4 * units.any(-1).sum() > _WIDE_ABOVE * level.noise * np.square(units).sum())
 
-    def inputs(values: Mapping[str, Array]) -> Array:
-        x, _, route = probe.operands(values)
-        return _group_inputs(probe.node, np.nan_to_num(x[::stride] / scale), route[::stride])
+    def _make(self, site: Site, level: Level) -> Quantised:
+        reading = self._reading(site, level)
+        hessian = self._moments[site].hessian(reading.basis) if site in self._moments else None
+        if hessian is None:
+            return super()._make(site, level)
+        scales, passes = self._effort if level.parts == 1 else _EFFORTS[math.inf]  # the kernel's noise would hide more
 
-    before = inputs(trained)
-    after = before if served is trained else inputs(served)
-    refitted, hessian = feedback.least_squares(weights.array, before, after, probe.node.attributes["components"])
-    return encodings.DEFAULT.calibrated_snap(refitted, hessian, snap, *search)
+        def with_feedback(encoding: Encoding, weights: Array) -> SnappedMap:
+            return encoding.calibrated_snap(weights, hessian, self.method.snap, scales, passes)
 
-
-def calibrated_snaps(program: Program, snap: Snap, rows: Rows, wanted: set[Node]) -> tuple[dict[Node, SnappedMap], int]:
-    """The `wanted` weights, and how many rows they were fitted on. Shared weights are fitted to their first map.
-
-    Maps are fitted in order, in a few rounds. Each round sees the inputs that the maps snapped so far give it.
-    """
-    with_inputs, probes = probed(program, max(_SAMPLE_ROWS, _ROWS // (rows.steps * rows.streams)))
-    rows = affordable(rows, with_inputs, _ROWS, _VALUES, _STEPS)
-    trained = served = run_program(with_inputs, rows.inputs)
-    work = sum(4 * weights.size * weights.shape[1] for weights in wanted)
-    rounds, *search = next(effort for most, effort in _EFFORTS.items() if work <= most)
-    snaps: dict[Node, SnappedMap] = {}
-
-    def snapped(node: Node, *_: object) -> Node | None:
-        return constant(snaps[node].values()) if node in snaps else None
-
-    maps_per_round = math.ceil(len(probes) / rounds)
-    for number, probe in enumerate(probes):
-        if number and number % maps_per_round == 0:
-            served = run_program(with_inputs.rewrite(program.stage, snapped), rows.inputs)
-        weights = probe.node.weights
-        if weights in wanted and weights not in snaps and (fitted := _fit(probe, trained, served, snap, search)):
-            snaps[weights] = fitted
-    return snaps, rows.steps * rows.streams
+        return quantise(site.array, site.route, level, reading, self._plain_snap, with_feedback)

@@ -7,7 +7,7 @@ from typing import Any
 
 from icosa.ir.errors import printable
 from icosa.reports.formatting import table_lines
-from icosa.reports.gap_text import comparator_lines, is_understated
+from icosa.reports.gap_text import agreement_text, comparator_lines, divergence_text, is_understated
 from icosa.reports.report import Report
 from icosa.rules.findings import Finding
 
@@ -81,7 +81,10 @@ class ParityReport(Report):
         add("  gap", "loss", lambda x: f"{x['gap']:+.4f} +- {x['standard_error']:.4f}")
         add("top-1 accuracy", "top1", lambda x: f"{x['before']:.2%} -> {x['after']:.2%}")
         add("  rows lost, gained", "top1", lambda x: f"{x['lost']:,}, {x['gained']:,}")
-        add("top-1 agreement", "top1_agreement", "{:.2%}".format)
+        add("KL, nats", "kl", divergence_text)
+        add("  median, 99th percentile", "kl", lambda x: f"{x['median']:.5f}, {x['p99']:.4f}")
+        if "top1_agreement" in parts[0]:
+            rows.append(["top-1 agreement", *map(agreement_text, parts)])
         add("  near ties, changed", "near_ties", lambda x: f"{x['rows']:,}, {x['changed']:,}")
         for name in self.measured["end_to_end"].get("agreement", ()):
             shares = (part.get("agreement", {}).get(name) for part in parts)
@@ -96,10 +99,16 @@ class ParityReport(Report):
         return rows
 
     def _layers(self) -> list[list[str]]:
-        heads = ["map", "added", "rounding", "kernel", "drift", "flips", "clamped", "degrees"]
+        heads = ["map", "added", "rounding", "kernel", "drift", "flips", "clamped", "degrees", "precision"]
         shares = ("added", "rounding", "kernel", "drift", "route_flips")
         return [heads] + [
-            [x["place"], *(f"{x[name]:.2%}" for name in shares), f"{x['saturations']:,}", f"{x['angle_degrees']:.2f}"]
+            [
+                x["place"],
+                *(f"{x[name]:.2%}" for name in shares),
+                f"{x['saturations']:,}",
+                f"{x['angle_degrees']:.2f}",
+                x["precision"],
+            ]
             for x in self.measured["layers"]
         ]
 

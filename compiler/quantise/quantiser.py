@@ -1,0 +1,95 @@
+"""Snaps a program's weights, one map at a time, at the precisions that are asked for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from icosa import progress
+from icosa.geometry.icosian.snap import Snap, SnappedMap
+from icosa.ir.encodings.encoding import Encoding
+from icosa.ir.errors import IcosaError
+from icosa.ir.graph import Node
+from icosa.ir.types import Array
+from icosa.quantise.basis import Basis, Channels, choose_basis
+from icosa.quantise.sites import Site, by_node
+from icosa.quantise.weights import FULL, LEVELS, PAIR, Level, Quantised, Reading, quantise
+
+AUTO = "auto"
+type Plan = Mapping[Site, Level]
+
+
+@dataclass(frozen=True)
+class Method:
+    """What the user asked of the quantiser."""
+
+    precision: str = AUTO
+    snap: Snap = field(default_factory=Snap)
+    activations: str = "integer"
+
+    def __post_init__(self) -> None:
+        if self.precision not in (AUTO, *LEVELS):
+            raise IcosaError(f"precision is one of {', '.join([AUTO, *LEVELS])}, not {self.precision!r}")
+        if self.is_variant and self.precision not in (AUTO, PAIR.name):
+            raise IcosaError(
+                f"precision {self.precision} takes no other snap, mantissa bits or activations: those vary the pair"
+            )
+
+    @property
+    def is_variant(self) -> bool:
+        """Whether it is a variant of the pair for comparison, which is served with no change of basis."""
+        return self.snap != Snap() or self.activations != "integer"
+
+    def fixed_level(self, site: Site) -> Level | None:
+        """The precision of a site, unless it is left to be chosen."""
+        if self.precision != AUTO:
+            return LEVELS[self.precision]
+        return PAIR if self.is_variant or site.is_on_alphabet else None
+
+    def coarsest_plan(self, sites: list[Site]) -> Plan:
+        return {site: self.fixed_level(site) or PAIR for site in sites}
+
+    def safe_plan(self, sites: list[Site]) -> Plan:
+        """The finest precision wherever there is a choice."""
+        return {site: self.fixed_level(site) or FULL for site in sites}
+
+
+class Quantiser:
+    """Snaps each block by itself, in a basis that the weights alone suggest. It remembers what it has made."""
+
+    def __init__(self, method: Method) -> None:
+        self.method = method
+        self._made: dict[tuple[Site, str], Quantised] = {}
+
+    def _mean_squares(self, site: Site) -> Array | None:
+        """The mean square of each group's inputs, `[groups, fan_in, 4]`, if that is known."""
+        return None
+
+    def _basis(self, site: Site) -> Basis:
+        if not site.is_static:
+            return Basis()
+        channels = Channels.of(site.array, site.route, site.input_blocks, site.components, self._mean_squares(site))
+        return choose_basis(channels, site.route, may_mix=not site.wants_groups_apart)
+
+    def _is_wide(self, site: Site, basis: Basis, level: Level) -> bool:
+        return level is FULL and site.reads_exact_values
+
+    def _reading(self, site: Site, level: Level) -> Reading:
+        if self.method.is_variant or site.is_on_alphabet:
+            return Reading()
+        basis = self._basis(site)
+        return Reading(basis, self._is_wide(site, basis, level), site.wants_groups_apart)
+
+    def _plain_snap(self, encoding: Encoding, weights: Array) -> SnappedMap:
+        return encoding.snap(weights, self.method.snap)
+
+    def _make(self, site: Site, level: Level) -> Quantised:
+        return quantise(site.array, site.route, level, self._reading(site, level), self._plain_snap, self._plain_snap)
+
+    def __call__(self, plan: Plan) -> dict[Node, Quantised]:
+        """The weights of each site in the plan, under their nodes."""
+        missing = [(site, level) for site, level in plan.items() if (site, level.name) not in self._made]
+        for site, level in progress.tracked(missing, "snapping weights", lambda job: job[0].blocks):
+            self._made[site, level.name] = self._make(site, level)
+        snaps: dict[Node, Quantised] = {}
+        for site, level in plan.items():
+            snaps |= by_node(site, self._made[site, level.name])
+        return snaps

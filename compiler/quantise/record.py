@@ -1,0 +1,97 @@
+"""What an artifact records of each map's weights, and those weights read back from it."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from icosa.ir.artifact.container import Artifact
+from icosa.ir.encodings import ENCODINGS
+from icosa.ir.errors import IcosaError
+from icosa.ir.graph import Node
+from icosa.ir.types import Array
+from icosa.quantise.basis import Basis
+from icosa.quantise.choice import Choice
+from icosa.quantise.quantiser import Method
+from icosa.quantise.search import expected_damage
+from icosa.quantise.sites import Site, by_node
+from icosa.quantise.weights import LEVELS, PAIR, Quantised, Reading
+from icosa.rules.sheet import array_hash
+
+_SHIFTS = ".shifts"
+
+
+def _cost(as_pairs: float, as_chosen: float, is_kl: bool) -> dict[str, Any]:
+    """Two damages, as KL divergences, or as the relative RMS errors whose squares they are."""
+    before, after = (float(f"{x if is_kl else math.sqrt(x):.3g}") for x in (as_pairs, as_chosen))
+    return {"measure": "kl" if is_kl else "relative_rms", "as_pairs": before, "as_chosen": after}
+
+
+def _entry(site: Site, choice: Choice) -> dict[str, Any]:
+    weights = choice.snaps[site.weights]
+    level, reading = weights.level, weights.reading
+    entry = {
+        "place": site.place,
+        "name": site.weights.name,
+        "weights": site.hash,
+        "codes": array_hash(weights.snapped.codes),
+        "precision": level.name,
+        "bytes": math.ceil(site.blocks * level.bits / 8),
+        "error": float(f"{weights.error:.3g}"),
+        "description": ", ".join([weights.description, *["embedding"] * bool(site.table)]),
+        "table": bool(site.table),
+        "hadamard": 4 * reading.basis.run if reading.basis.run > 1 else 0,
+        "wide": reading.wide,
+        "by_group": reading.by_group,
+    }
+    if (as_pairs := choice.damages.get(site)) is not None:
+        entry["cost"] = _cost(as_pairs, expected_damage(as_pairs, level), choice.damage_is_kl)
+    return entry
+
+
+def describe_maps(choice: Choice, method: Method) -> dict[str, Any]:
+    """The manifest's `maps`."""
+    blocks = sum(site.blocks for site in choice.sites)
+    bits = sum(site.blocks * choice.snaps[site.weights].level.bits for site in choice.sites)
+    mean_bits = round(bits / blocks, 1) if blocks else PAIR.bits
+    return {
+        "count": sum(len(site.maps) for site in choice.sites),
+        "blocks": blocks,
+        "bits_per_block": int(mean_bits) if mean_bits % 1 == 0 else mean_bits,
+        "precision": method.precision,
+        "trial_rows": choice.trial_rows,
+        "snap": asdict(method.snap),
+        "activations": method.activations,
+        "snapped": [_entry(site, choice) for site in choice.sites],
+    }
+
+
+def scale_arrays(choice: Choice) -> dict[str, Array]:
+    """Each map's scales and shifts, under its weights' hash. With its codes, they give the float weights it serves."""
+    arrays: dict[str, Array] = {}
+    for site in choice.sites:
+        weights = choice.snaps[site.weights]
+        arrays[site.hash] = np.stack([weights.snapped.exponents, weights.snapped.gains]).astype(np.int16)
+        if (shifts := weights.reading.basis.shifts) is not None:
+            arrays[site.hash + _SHIFTS] = shifts
+    return arrays
+
+
+def stored_snaps(artifact: Artifact, sites: list[Site]) -> dict[Node, Quantised]:
+    """The artifact's weights, for each site of the float program that it came from. Format 1 has only plain pairs."""
+    codes = {array_hash(node.array): node.array for node in artifact.program.nodes if node.dtype in ENCODINGS}
+    entries = {entry["weights"]: entry for entry in artifact.manifest["maps"]["snapped"]}
+    snaps: dict[Node, Quantised] = {}
+    for site in sites:
+        if not (entry := entries.get(site.hash)):
+            if not site.maps:  # a table that is held in 16 bits
+                continue
+            raise IcosaError("the model has the artifact's weights, but not in the same maps")
+        level = LEVELS[entry.get("precision", PAIR.name)]
+        snapped = level.encoding.snapped_type(codes[entry["codes"]], *artifact.extras[site.hash].astype(np.int32))
+        basis = Basis(artifact.extras.get(site.hash + _SHIFTS), entry.get("hadamard", 0) // 4 or 1)
+        reading = Reading(basis, entry.get("wide", False), entry.get("by_group", False))
+        weights = Quantised(snapped, level, site.route, reading, entry.get("error", 0))
+        snaps |= by_node(site, weights) if entry.get("table") else {site.weights: weights}
+    return snaps

@@ -1,0 +1,27 @@
+"""Cuts data down to the rows that a budget of float work allows."""
+
+import numpy as np
+
+from icosa.ir.graph import Program
+from icosa.measure.rows import Rows
+
+_VALUE_COST = 24  # NumPy makes one value in the time that BLAS takes for this many multiply-adds
+_FEWEST_ROWS, MOST_ROWS = 16, 8192
+_FEWEST_STEPS, _MOST_STEPS = 128, 512  # of each stream: steps run one after another, and streams together
+
+
+def _cost_of_a_row(program: Program) -> int:
+    maps = (node for node in program.nodes if node.op == "quaternion_map")
+    products = sum(4 * node.size * node.route.shape[1] for node in maps)
+    return products + _VALUE_COST * sum(node.size for node in program.nodes if node.elementwise)
+
+
+def within_budget(rows: Rows, program: Program, multiply_adds: int, most_rows: int = MOST_ROWS) -> Rows:
+    """Evenly spaced streams and their first steps, with their labels."""
+    count = max(_FEWEST_ROWS, min(most_rows, multiply_adds // max(1, _cost_of_a_row(program))))
+    steps = min(rows.steps, _MOST_STEPS, max(_FEWEST_STEPS, count // rows.streams))
+    streams = np.linspace(0, rows.streams, min(rows.streams, max(1, count // steps)), endpoint=False).astype(int)
+    labels = rows.labels
+    if labels is not None and labels.size % (rows.steps * rows.streams) == 0:
+        labels = labels.reshape(rows.steps, rows.streams, -1)[:steps, streams].ravel()
+    return Rows({name: x[:steps, streams] for name, x in rows.inputs.items()}, steps, len(streams), labels)

@@ -1,0 +1,114 @@
+"""One map's weights at one of the precisions, with all that the lowering needs to serve them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from icosa.geometry.icosian import icosians
+from icosa.geometry.icosian.snap import SnappedMap
+from icosa.ir import encodings
+from icosa.ir.encodings.encoding import Encoding
+from icosa.ir.types import Array
+from icosa.quantise.basis import Basis
+
+type Snapper = Callable[[Encoding, Array], SnappedMap]
+
+
+@dataclass(frozen=True)
+class Level:
+    """A precision that a map can have."""
+
+    name: str
+    encoding: Encoding
+    parts: int  # each part after the first holds what the earlier ones missed
+    decibels: float  # of signal over error, on Gaussian blocks
+
+    @property
+    def bits(self) -> int:
+        """The size of a block of four weights in an artifact."""
+        return self.encoding.bits * self.parts
+
+    @property
+    def noise(self) -> float:
+        """The energy of the error, as a share of the signal's."""
+        return float(10 ** (-self.decibels / 10))
+
+
+PAIR = Level("pair", encodings.PAIR, 1, 21.6)
+TRIPLE = Level("triple", encodings.TRIPLE, 1, 31.8)
+FULL = Level("full", encodings.PAIR, 2, 43.3)
+LEVELS = {level.name: level for level in (PAIR, TRIPLE, FULL)}  # from the fewest bits
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a map's input is brought to the 11 bits that its tables take."""
+
+    basis: Basis = field(default_factory=Basis)
+    wide: bool = False  # the large and the small values of a row are read apart, each at their own exponent
+    by_group: bool = False  # each group of outputs scales its own inputs
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """Within each group of the route, `snapped` holds the outputs of one part after those of the part before."""
+
+    snapped: SnappedMap
+    level: Level
+    route: Array  # [groups, fan_in]. A dynamic route is one group that lists every choice
+    reading: Reading
+    error: float  # the relative RMS distance from the float weights, in the changed basis
+    is_table: bool = False  # whether its rows are read by index, and not multiplied
+
+    @property
+    def description(self) -> str:
+        """The precision, and what is done to the input, as in `triple, shifts, Hadamard 64`."""
+        basis, reading = self.reading.basis, self.reading
+        extras = {
+            "shifts": basis.shifts is not None,
+            f"Hadamard {4 * basis.run}": basis.run > 1,
+            "wide": reading.wide,
+            "by group": reading.by_group,
+        }
+        return ", ".join([self.level.name, *(name for name, is_used in extras.items() if is_used)])
+
+    def by_part(self, rows: Array) -> Array:
+        """Rearranges an array with an entry for each row of `snapped` as `[groups, parts, outputs in a group, ...]`."""
+        return rows.reshape(len(self.route), self.level.parts, -1, *rows.shape[1:])
+
+    def values(self) -> Array:
+        """The float32 weights that are served, in the shape and the basis of those that were given."""
+        parts = self.by_part(self.snapped.values(np.float32))
+        total = parts[:, 0] if self.level.parts == 1 else parts.sum(1)
+        weights = self.reading.basis.restored(total.reshape(-1, *total.shape[2:]), self.route)
+        return icosians.conjugate(weights).reshape(len(weights), -1) if self.is_table else weights
+
+
+def _stacked(parts: list[SnappedMap], groups: int) -> SnappedMap:
+    if len(parts) == 1:
+        return parts[0]
+
+    def stacked(arrays: tuple[Array, ...]) -> Array:
+        joined = np.stack([x.reshape(groups, -1) for x in arrays], 1)
+        return joined.reshape(-1, *arrays[0].shape[1:])
+
+    return type(parts[0])(*map(stacked, zip(*parts, strict=True)))
+
+
+def _norm(x: Array) -> float:
+    return float(np.sqrt(np.einsum("ofc,ofc->", x, x, dtype=np.float64)))
+
+
+def quantise(weights: Array, route: Array, level: Level, reading: Reading, plain: Snapper, last: Snapper) -> Quantised:
+    """Snaps float `weights [outputs, fan_in, 4]`. `last` snaps the last part, and `plain` those before it."""
+    rest = reading.basis.of_weights(weights, route)
+    size = _norm(rest)
+    parts: list[SnappedMap] = []
+    for snap in [plain] * (level.parts - 1) + [last]:
+        part = snap(level.encoding, rest)
+        if parts:  # an output that is already exact must not bring an exponent of its own
+            part = part._replace(exponents=np.where(rest.any((1, 2)), part.exponents, parts[0].exponents))
+        parts.append(part)
+        rest = rest - part.values(np.float32)
+    return Quantised(_stacked(parts, len(route)), level, route, reading, _norm(rest) / (size or 1))
