@@ -177,6 +177,12 @@ def _l2_norm(x: Node, axes: list[int]) -> Node:
     return make("sqrt", build.reduce_sum(x * x, axes))
 
 
+def _log_sum(x: Node, axes: list[int]) -> Node:
+    if x.dtype != F32:
+        raise UnsupportedError("an integer logarithm")
+    return make("log", build.reduce_sum(x, axes))
+
+
 def _log_of_total(shifted: Node, axes: list[int]) -> Node:
     """The log-sum-exp of values whose largest is 0."""
     return make("log", build.reduce_sum(make("exp", shifted), axes))
@@ -205,6 +211,7 @@ def product(x: Node, axes: list[int]) -> Node:
 REDUCTIONS: dict[str, Callable[[Node, list[int]], Node]] = {
     "ReduceL1": lambda x, axes: build.reduce_sum(abs(x), axes),
     "ReduceL2": _l2_norm,
+    "ReduceLogSum": _log_sum,
     "ReduceLogSumExp": _log_sum_exp,
     "ReduceMax": build.reduce_max,
     "ReduceMean": mean,

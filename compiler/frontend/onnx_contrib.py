@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 from onnx import TensorProto
 
-from icosa.frontend import onnx_ops  # noqa: F401 (it fills CONVERTERS)
 from icosa.frontend.converters import (
     CONVERTERS,
     Call,
@@ -119,7 +118,7 @@ def _quantised_gemm(call: Call) -> Node:
     return requantised(call, y, 7) if call.optional(7) else y
 
 
-@_contrib("QLinearSigmoid", "QLinearLeakyRelu", "QLinearReduceMean")
+@_contrib("QLinearSigmoid", "QLinearLeakyRelu")
 def _quantised_function(call: Call) -> Node:
     x = dequantised(call[0], call[1], call.optional(2))
     return requantised(call, as_op(call, call.op.removeprefix("QLinear"), x), 3)

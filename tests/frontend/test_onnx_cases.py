@@ -2,9 +2,12 @@
 
 import re
 from collections import Counter
+from functools import cache
 
 import numpy as np
 from op_cases import node_cases
+from ops_page import FULL, NONE
+from support import ROOT
 
 import icosa
 from icosa.backends.targets import host_targets, planned
@@ -14,6 +17,13 @@ NORMALISES = re.compile(r"softmax|_sce_|(?<!linear_)attention|log_sum_exp|logcum
 # Served integers have 31 bits with their sign, and an input that indexes a table starts at 0. These say so.
 CLEAR_REFUSALS = re.compile("may overflow 32 bits|does not fit 32 bits|takes whole numbers from")
 IMPORTED_TYPES = (np.float32, np.int64, np.int32, np.int8, np.uint8, bool)
+
+
+@cache
+def listed_under(heading):
+    """The words in one section of the page of ops."""
+    section = (ROOT / "docs" / "ops.md").read_text().partition(f"## {heading}\n")[2].partition("##")[0]
+    return set(re.findall(r"\w+", section))
 
 
 def _distinct_cases():
@@ -67,6 +77,11 @@ class Checker:
             pairs = zip(case.evaluated(stage), case.outputs, strict=True)
             self.note(case, stage.stage, all(a.shape == b.shape and np.allclose(a, b, 2e-3, 1e-4) for a, b in pairs))
 
+    def page(self, case):
+        """The page of ops must not promise what is refused, nor deny what compiles."""
+        for op in (op for domain, op in case.subjects if not domain):
+            self.note(case, "docs/ops.md", op not in listed_under(FULL if case.refusals else NONE))
+
     def served_program(self, case):
         try:
             outputs = case.served()
@@ -93,8 +108,11 @@ def test_every_case_is_judged_and_computed_as_onnx_says():
     for case in _distinct_cases():
         checker.lint(case)
         checker.float_program(case)
-        if case.is_servable and not (compilable := case.compilable()).refusals:
-            checker.served_program(compilable)
+        if case.is_servable:
+            compilable = case.compilable()
+            checker.page(compilable)
+            if not compilable.refusals:
+                checker.served_program(compilable)
     assert not checker.wrong, ", ".join(checker.wrong)
     least = {"lint": 1800, "import": 700, "reference": 1100, "machine code": 50}
     assert checker.checked >= Counter(least)

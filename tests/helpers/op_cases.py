@@ -50,6 +50,12 @@ class Case:
     model: onnx.ModelProto
     inputs: dict
     outputs: list
+    about: tuple = ()  # the domain and name of each op that it tests, unless it has only one node
+
+    @property
+    def subjects(self):
+        nodes = self.model.graph.node
+        return self.about or tuple((node.domain, node.op_type) for node in nodes if len(nodes) == 1)
 
     @property
     def is_servable(self):

@@ -58,6 +58,7 @@ def _values():
     values |= {"nibbles": rng.integers(0, 256, (3, 8)).astype(u8), "scales": f32([[0.1], [0.2], [0.3]])}
     values |= {"blocks": values["nibbles"][:, None], "xone": f32([[0.7], [-1.3]]), "xsteps": f32([[[0.5]], [[-1]]])}
     values |= {"gates": i8([[[9, -70, 40, 25]]]), "gate_scale": f32([0.02]), "gate_zero": i8([0])}
+    values |= {"xbox": f32([[0.3, 0.6, 3.1, 2.2]]), "first": i64([0])}
     return values | {"xwhole": values["xb"].astype(f32), "still": np.zeros((1, 1, 4), i8)}
 
 
@@ -138,6 +139,7 @@ _STANDARD = {
     'y = Resize<mode="nearest">(xi, twice)': 10,
     'y = Resize<coordinate_transformation_mode="tf_half_pixel_for_nn">(xi, none, none, sizes)': 11,
     'y = Resize<mode="cubic">(xi, none, twice)': 11,
+    "y = RoiAlign<sampling_ratio=2, output_height=2>(xi, xbox, first)": 10,
     "y = SimplifiedLayerNormalization(x, b)": 21,
     "y, s2, z2 = DynamicQuantizeLinear(x)": 11,
     "y = Cast<to=6>(x)": 11,
@@ -163,7 +165,8 @@ def quantiser_case(call, x, expected, opset=21):
     """ONNX Runtime cannot run QONNX's ops, so their outputs are given."""
     values = {"x": f32(x), "zero": f32(0), "half": f32(0.5), "one": f32(1), "two": f32(2), "four": f32(4)}
     model, inputs = one_node(f"y = qonnx.custom_op.general.{call}", values, opset)
-    return Case(f"y = qonnx.custom_op.general.{call}", plain_model(model), inputs, [f32(expected)])
+    about = ((model.graph.node[0].domain, model.graph.node[0].op_type),)
+    return Case(call, plain_model(model), inputs, [f32(expected)], about)
 
 
 def quantiser_cases():
@@ -178,6 +181,34 @@ def quantiser_cases():
     yield quantiser_case("Trunc(x, half, zero, four, two, two)", wide, [-4, -2, 0, 0, 2])
 
 
+# A sequence is no input or output of a served model, so its ops are tested in a row.
+_GRAPHS = [
+    """one = Constant<value = int64 {1}>()
+    empty = SequenceEmpty()
+    lone = SequenceInsert(empty, x)
+    columns = SplitToSequence<axis=1>(x)
+    first = ConcatFromSequence<axis=0>(lone)
+    second = SequenceAt(columns, one)
+    pair = SequenceConstruct(second, first)
+    y = ConcatFromSequence<axis=1>(pair)
+    z = SequenceLength(columns)""",
+    """rows = SplitToSequence(x)
+    negated = SequenceMap(rows) <body = f (float[1, 3] a) => (float[1, 3] b) { b = Neg(a) }>
+    y = ConcatFromSequence<axis=1>(negated)
+    z = SequenceLength(negated)""",
+    """three = Constant<value = int64 {3}>()
+    y, z = Loop(three, "", x) <body = f (int64 n, bool on, float[2, 3] a) => (bool go, float[2, 3] b, float[2, 3] c) {
+        go = Identity(on)  b = Add(a, x)  c = Neg(a)
+    }>""",
+]
+
+
+def _graph_case(body, x):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> g (float[2, 3] x) => (y, z) {{{body}}}')
+    about = tuple(dict.fromkeys(("", node.op_type) for node in model.graph.node))
+    return Case(body, model, {"x": x}, run_onnx_runtime(model, {"x": x}), about)
+
+
 def own_cases():
     values = _values()
     for domain, lines in (("com.microsoft", _MICROSOFT), ("ai.onnx.ml", _ML)):
@@ -185,3 +216,5 @@ def own_cases():
             yield text_case(" ".join(line.split()).replace(" = ", f" = {domain}.", 1), values)
     for line, opset in _STANDARD.items():
         yield text_case(line, values, opset)
+    for body in _GRAPHS:
+        yield _graph_case(body, values["x"])

@@ -9,7 +9,7 @@ import pytest
 from support import ROOT
 
 from icosa import cli
-from icosa.frontend import coverage
+from icosa.frontend.onnx_graph import CONVERTERS
 from icosa.ir.text import parse_program, print_program
 from icosa.rules.catalogue import RULES
 from icosa.rules.policy_file import load_policy
@@ -69,9 +69,7 @@ def test_every_verbs_help_has_an_example():
 
 def test_the_page_of_ops_lists_every_converter():
     listed = set(re.findall(r"\w+", (DOCS / "ops.md").read_text()))
-    assert {name.rpartition("::")[2] for name in coverage.CONVERTERS} <= listed & set(
-        re.findall(r"\w+", coverage.page())
-    )
+    assert {name.rpartition("::")[2] for name in CONVERTERS} <= listed
 
 
 def test_the_rules_page_is_current():
