@@ -26,7 +26,8 @@ DOMAINS = {"ai.onnx.ml": "ai.onnx.ml", "com.microsoft": "ONNX Runtime's own", "q
 INTRODUCTION = f"""# Supported ops
 
 `make docs` writes this page. It compiles each of ONNX's node tests, and cases of our own, in every version that the op
-has had from opset {FIRST_OPSET} to {LAST_OPSET}. It then compares the served values with ONNX's or ONNX Runtime's, to 0.1%.
+has had from opset {FIRST_OPSET} to {LAST_OPSET}. A case is served if its values are within 0.1% of ONNX's, or of
+ONNX Runtime's.
 
 - Shapes, axes, paddings and scales must not depend on the data.
 - Integer arithmetic compiles where ranges show that no value passes 31 bits.
