@@ -1,12 +1,17 @@
 """Tiny language models and tokenizers."""
 
 import json
+import re
+import shlex
+import sys
 
 import numpy as np
-from support import Graph
+import pytest
+from support import ROOT, Graph
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import icosa
+from icosa import cli
 
 START, END = 256, 257
 TEMPLATE = (
@@ -40,3 +45,24 @@ def write_tokenizer(folder, single="<s> $A", **settings):
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config | settings))
     return tokenizer
+
+
+def run_command(monkeypatch, *words):
+    """Runs `icosa` with these arguments, and gives its exit code."""
+    monkeypatch.setattr(sys, "argv", ["icosa", *map(str, words)])
+    with pytest.raises(SystemExit) as stopped:
+        cli.main()
+    return stopped.value.code
+
+
+def run_guide(name, folder, monkeypatch):
+    """Runs the snippets and `run` commands of the guide that use `name`, on a tiny model. Gives their number."""
+    monkeypatch.chdir(folder)
+    guide, names = (ROOT / "docs" / "pretrained.md").read_text(), {"icosa": icosa}
+    snippets = [x for x in re.findall(r"(?s)```py\n(.*?)```", guide) if name in x]
+    commands = re.findall(rf"(?m)^icosa (run {name}.*)", guide)
+    for snippet in snippets:
+        exec(snippet, names)
+    for command in commands:
+        assert run_command(monkeypatch, *shlex.split(command)) == 0
+    return len(snippets) + len(commands)
