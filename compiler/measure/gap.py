@@ -17,6 +17,7 @@ from icosa.measure.rows import Rows
 from icosa.rules.findings import Finding
 from icosa.rules.sheet import UOR_BAR
 from icosa.serving import arrays
+from icosa.serving.encoder import EMBEDDING
 
 FEWEST_ROWS, FEWEST_LABELLED = 16, 100  # with fewer labels, one row is more than a point of accuracy
 _PART_SCORES = 1 << 25  # a language model is run on this many scores at a time, or else on one stream
@@ -118,7 +119,8 @@ class Comparison:
             raise IcosaError("the model gives only its next state, so no gap can be measured: give it another output")
         self._interface, self._kinds = interface, kinds
         self._first, port = next(iter(interface.outputs.items()))
-        self._has_classes = kinds[self._first] != Kind.CHOICE and port.node.shape[-1:] > (1,)
+        self._is_embedding = self._first == EMBEDDING
+        self._has_classes = kinds[self._first] != Kind.CHOICE and port.node.shape[-1:] > (1,) and not self._is_embedding
         is_named = bool(interface.language) or self._first == "logits"
         self._are_logits = softmax and is_named and port.is_float and not interface.gives_weights
         self._has_divergence = self._has_classes and (self._are_logits or (is_named and interface.gives_weights))
@@ -177,6 +179,8 @@ class Comparison:
             shares = [Distributions(x, self._are_logits) for x in (before, after)]
         if self._has_divergence:
             figures["kl"] = shares[0].divergence(shares[1])
+        if self._is_embedding:
+            figures["cosine"] = distance.cosines(before, after)
         if self._has_classes:
             figures |= {"changed": before.argmax(1) != after.argmax(1), "close": _near_ties(before)}
         if labels is not None:
@@ -211,6 +215,8 @@ class Comparison:
         result: dict[str, Any] = {"rows": self._count, "relative_rms": worst, "outputs": outputs}
         if self._has_classes:
             result |= statistics.top_choices(columns["changed"], columns["close"])
+        if self._is_embedding:
+            result["cosine"] = statistics.cosine_figures(columns["cosine"])
         if self._has_divergence:
             result["kl"] = statistics.divergence_figures(columns["kl"])
         if agreement := _agreement(self._interface, before, after):

@@ -39,6 +39,10 @@ def divergence_figures(divergences: Array) -> dict[str, Any]:
     return _rounded(figures | {"median": median, "p99": p99, "largest": largest})
 
 
+def cosine_figures(cosines: Array) -> dict[str, Any]:
+    return _rounded({"mean": cosines.mean(), "standard_error": _standard_error(cosines), "least": cosines.min()})
+
+
 def top_choices(changed: Array, close: Array) -> dict[str, Any]:
     """Top-1 agreement, and how many of the near ties changed."""
     return {

@@ -28,8 +28,9 @@ def unmeasured_lines(check: Mapping[str, Any] | None) -> Iterator[str]:
         yield "not checked either: no input could be made up that the model takes"
 
 
-def divergence_text(kl: Mapping[str, float]) -> str:
-    return f"{kl['mean']:.5f} +- {kl['standard_error']:.5f}"
+def divergence_text(figures: Mapping[str, float]) -> str:
+    """A mean with its standard error."""
+    return f"{figures['mean']:.5f} +- {figures['standard_error']:.5f}"
 
 
 def agreement_text(gap: Mapping[str, Any]) -> str:
@@ -48,6 +49,8 @@ def gap_lines(gap: Mapping[str, Any]) -> Iterator[str]:
     if kl := gap.get("kl"):
         spread = f"median {kl['median']:.5f}, 99th percentile {kl['p99']:.4f}, largest {kl['largest']:.4f}"
         yield f"KL {divergence_text(kl)} nats from the float model ({spread})"
+    if cosine := gap.get("cosine"):
+        yield f"cosine {divergence_text(cosine)} with the float model (least {cosine['least']:.5f})"
     for name, share in gap.get("agreement", {}).items():
         yield f"{share:.2%} of {name} matches the float model"
     agreement = f", top-1 agreement {agreement_text(gap)}" if "top1_agreement" in gap else ""

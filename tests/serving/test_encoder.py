@@ -43,7 +43,7 @@ def embedder(tmp_path_factory):
     (folder / "1_Pooling").mkdir()
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content))
-    (folder / "text.txt").write_text("".join(f"line {n**5} of {'it ' * (n % 5)}\n\n" for n in range(20)))
+    (folder / "text.txt").write_text("".join(f"line {n**5} of {'it ' * (n % 4)}\n\n" for n in range(20)))
     icosa.compile(folder, folder / "mini.icosa", policy="integer", data=folder / "text.txt", precision="full")
 
     def embed(text):
@@ -71,7 +71,13 @@ def test_embeddings_follow_the_float_model_whatever_their_neighbours(embedder, m
     monkeypatch.setattr(encoder, "_GROUP_WORDS", 1)
     np.testing.assert_array_equal(session.embed(reversed(TEXTS)), rows[::-1])
     assert session.embed([]).shape == (0, 48)
-    assert session.manifest["export_gap"]["rows"] == 20
+
+
+def test_the_gap_of_an_embedding_is_its_cosine(embedder):
+    session, lines = icosa.load(embedder[0]), (embedder[0].parent / "text.txt").read_text().split("\n")[:-1:2]
+    cosines = (session.embed(lines) * [embedder[1](line) for line in lines]).sum(1)
+    measured = session.manifest["export_gap"]
+    assert (measured["rows"], measured["cosine"]["least"]) == (20, pytest.approx(cosines.min(), abs=1e-3))
 
 
 def test_a_long_text_loses_its_end_with_a_warning(embedder):
