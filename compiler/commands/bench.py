@@ -74,6 +74,21 @@ def _tokens_per_second(session: Session, streams: int, seconds: float) -> float:
     return float(streams * tokens / np.median(_times(generate, seconds)))
 
 
+def _stepper(session: Session, steps: list[Any]) -> Callable[[], object]:
+    """Gives a function that takes the next of these steps. A decoder starts again when it is full."""
+    inputs, longest = itertools.cycle(steps), session.interface.longest
+    if not (longest and session.interface.language):
+        return lambda: session.step(next(inputs))
+    positions = itertools.cycle(range(longest))
+
+    def step() -> object:
+        if not next(positions):
+            session.reset()
+        return session.step(next(inputs))
+
+    return step
+
+
 def _weights_read(artifact: PathLike, backend: str, target: str | None) -> dict[str, Any]:
     """The target that ran, and the bytes of weights that it reads in a step. The reference has no target."""
     if backend == "reference":
@@ -108,8 +123,7 @@ def bench(
                 partial(session.advance, batch, 1, streams) if session.interface.states else partial(session.run, batch)
             )
             speed = float(streams / np.median(_times(call, seconds / 2)))
-        inputs = itertools.cycle(steps)
-        latencies = 1e6 * _times(lambda: session.step(next(inputs)), seconds / 2)
+        latencies = 1e6 * _times(_stepper(session, steps), seconds / 2)
     return BenchReport(
         {
             "backend": backend,

@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,19 +16,27 @@ from icosa.serving import arrays, data_files
 from icosa.serving.session import Session
 
 USAGE = "give either --prompt, or both --input and --output"
+_SHOWN = "\n\t\xa0\u200c\u200d\u202f\u3000"  # the spaces and joiners of ordinary text, which Python calls unprintable
+
+
+def _print_stream(stream: Iterator[str], prompt: str) -> float:
+    """Prints the prompt, and then the text as it comes. Gives the seconds that were not spent printing."""
+    seconds, pending, start = 0.0, prompt, time.perf_counter()
+    for text in stream:
+        seconds += time.perf_counter() - start
+        print(printable(pending + text, _SHOWN), end="", flush=True)
+        pending, start = "", time.perf_counter()
+    seconds += time.perf_counter() - start
+    print(printable(pending, _SHOWN), flush=True)
+    return seconds
 
 
 def _generate(session: Session, prompt: str, options: Mapping[str, Any]) -> None:
-    """Prints the text as it comes. The time that printing takes is not counted."""
     stream = session.stream(prompt, **options)
-    seconds, start = 0.0, time.perf_counter()
-    pending = "" if options.get("chat") else prompt
-    for text in stream:
-        seconds += time.perf_counter() - start
-        print(printable(pending + text, keep="\n\t"), end="", flush=True)
-        pending, start = "", time.perf_counter()
-    seconds += time.perf_counter() - start
-    print(printable(pending, keep="\n\t"), flush=True)
+    with warnings.catch_warnings(record=True) as held:  # they would break into the text's line
+        seconds = _print_stream(stream, "" if options.get("chat") else prompt)
+    for warning in held:
+        warnings.showwarning(warning.message, warning.category, warning.filename, warning.lineno)
 
     progress = stream.progress
     if progress.made:
@@ -50,11 +59,10 @@ def _described(session: Session, text: str, results: Mapping[str, Array]) -> dic
     return facts
 
 
-def _json_lines(session: Session, texts: list[str]) -> Iterator[str]:
-    """Each text is served alone, so that an output for each token has that text's own length."""
-    for text in texts:
-        results = {name: rows[0] for name, rows in session.run(text).items()}
-        yield json.dumps(_described(session, text, results))
+def _lines(path: Path) -> list[str]:
+    if not (content := files.read_text(path)):
+        raise IcosaError(f"{path} is empty: give an encoder one text on each line")
+    return content.removesuffix("\n").split("\n")
 
 
 def run(
@@ -76,17 +84,17 @@ def run(
         option = next(iter(generating)).replace("_", "-")
         raise IcosaError(f"--{option} is for generating text, from a language model with --prompt")
 
-    inputs: list[str] | dict[str, Array]
-    if input_ is None:
-        inputs = [prompt or ""]
-    elif is_encoder and input_.suffix.lower() != ".npz":
-        inputs = files.read_text(input_).removesuffix("\n").split("\n")
-    else:
-        inputs = data_files.read_inputs(input_, session.interface)
+    if input_ and (not is_encoder or data_files.holds_arrays(input_)):
+        if not output:
+            raise IcosaError(USAGE)
+        arrays.write_npz(output, session.run(data_files.read_inputs(input_, session.interface), raw))
+        return
+    texts = _lines(input_) if input_ else [prompt or ""]
     if output:
-        arrays.write_npz(output, session.run(inputs, raw))
-    elif isinstance(inputs, list) and not raw:
-        for line in _json_lines(session, inputs):
-            print(line)
+        arrays.write_npz(output, session.run(texts, raw))
+    elif raw:
+        raise IcosaError("--raw writes arrays, so it needs --output")
     else:
-        raise IcosaError("--raw needs --output" if isinstance(inputs, list) else USAGE)
+        for text in texts:  # each is served alone, so that an output for each token has that text's own length
+            results = {name: rows[0] for name, rows in session.run(text).items()}
+            print(json.dumps(_described(session, text, results)))

@@ -12,7 +12,7 @@ import numpy as np
 from icosa.backends.runtime.engine import Mode, Records
 from icosa.backends.runtime.sampling import Scores, Settings
 from icosa.ir.errors import IcosaError
-from icosa.ir.ports import EXPONENT, POSITION
+from icosa.ir.ports import EXPONENT, MASK, POSITION, Interface
 from icosa.ir.types import Array
 from icosa.serving import arrays, chat
 from icosa.serving.generation import Bind, Choose, Streams, start_states
@@ -210,6 +210,13 @@ class Language:
         with sampler.busy:
             self._choose(sampler, sampling.settings(self._scores), outputs, np.zeros(4, np.int32))
             return sampler.weights.astype(np.int64)
+
+
+def refuse_padding(interface: Interface, inputs: Any) -> None:
+    """A decoder takes no mask, so it would read padding as text."""
+    has_mask = interface.longest and interface.language and isinstance(inputs, Mapping) and MASK in inputs
+    if has_mask and not arrays.as_numbers(MASK, inputs[MASK]).all():
+        raise IcosaError(f"a decoder reads every token, and {MASK} hides some: give the tokens without padding")
 
 
 def check_room(records: Records, state: Array | None, steps: int) -> None:

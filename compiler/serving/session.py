@@ -20,7 +20,7 @@ from icosa.ir.types import Array
 from icosa.serving import arrays, encoder
 from icosa.serving.chat import Conversation
 from icosa.serving.frames import Frame
-from icosa.serving.language import Language, Options, Request, TextStream, are_many, check_room
+from icosa.serving.language import Language, Options, Request, TextStream, are_many, check_room, refuse_padding
 from icosa.serving.machine_code import cpu_target, start_engine
 from icosa.serving.sampler import CpuSampler, Sampler, Sampling, allows_softmax
 from icosa.serving.text import Passage, Text
@@ -132,6 +132,7 @@ class Session:
         with self._busy:
             if self.interface.encoder:
                 return encoder.serve(self.interface, self.text, inputs, lambda rows: self._serve(rows, raw, None))
+            refuse_padding(self.interface, inputs)
             return self._serve(inputs, raw, None)
 
     def step(self, inputs: Any, raw: bool = False) -> dict[str, Array]:
@@ -147,6 +148,7 @@ class Session:
                 return self._token_frame.take()
             if self.interface.language and not isinstance(inputs, Mapping):
                 inputs = {self.interface.language[0].name: inputs}
+            refuse_padding(self.interface, inputs)
             if self._state.nbytes > _COPIED_STATE_BYTES and (results := self._step_in_place(inputs, raw)) is not None:
                 return results
             return self._serve(inputs, raw, self._state)

@@ -85,6 +85,12 @@ def test_generation_stops_at_the_longest_length_and_says_so(decoder):
     with pytest.raises(icosa.IcosaError, match="give fewer"):
         session.run({"input_ids": [5] * (LONGEST + 1)})
     assert not session.saturated
+    assert icosa.bench(decoder, seconds=0.1).ok
+
+
+def test_a_decoder_refuses_padding(decoder):
+    with pytest.raises(icosa.IcosaError, match="without padding"):
+        icosa.load(decoder).run({"input_ids": [0, 5], "attention_mask": [0, 1]})
 
 
 def test_the_session_goes_on_from_a_generation(decoder, monkeypatch):
