@@ -192,7 +192,7 @@ def _candidates(pipeline: Pipeline, datasets: Datasets, options: Options) -> Ite
     sites, method = pipeline.sites(options.method), options.method
     has_data = datasets.held_out or datasets.calibration
     if not has_data or all(site.is_on_alphabet for site in sites):
-        choice = without_data(sites, method)
+        choice = without_data(pipeline.recognised, sites, method)
         yield _Quantised(choice, _first_lowering(pipeline, choice.snaps, options), datasets.held_out)
         return
 

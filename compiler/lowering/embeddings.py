@@ -16,7 +16,7 @@ from icosa.ir.graph import Node, constant, make
 from icosa.lowering import arithmetic, map_inputs
 from icosa.lowering.precision import Precision
 from icosa.lowering.scaled import Scaled
-from icosa.quantise.weights import Quantised
+from icosa.quantise.weights import Encoded
 
 _FRACTION_BITS = 27  # the terms, the mantissa and the gain make at most 1.375 * 1.75 * 1.875, which is under 2^3
 _SLACK = 3  # a row's largest weight is about 1
@@ -48,7 +48,7 @@ def read_rows(snapped: SnappedMap, codes: Node, index: Node) -> Scaled:
     return Scaled.of_integers(values, build.take(exponents, index), _SLACK, rough=True)
 
 
-def read_table(table: Quantised, name: str, index: Node, precision: Precision) -> Scaled:
+def read_table(table: Encoded, name: str, index: Node, precision: Precision) -> Scaled:
     """`table.values()[index]`: its parts are added, and their change of basis is undone."""
     codes = constant(table.snapped.codes, name, table.level.encoding.dtype)
     rows, flat_index = len(codes.array) // table.level.parts, build.reshape(index, -1)

@@ -17,12 +17,12 @@ from icosa.lowering.chains import cancellation, is_function
 from icosa.lowering.embeddings import read_table
 from icosa.lowering.interface import InterfaceLowering
 from icosa.lowering.loops import LoopLowering
-from icosa.lowering.maps import lower_map
+from icosa.lowering.maps import lower_exact_map, lower_map
 from icosa.lowering.precision import FULL, Precision, Precisions
 from icosa.lowering.prepare import prepare
 from icosa.lowering.scaled import Scaled
 from icosa.passes.simplify import simplify
-from icosa.quantise.weights import Quantised
+from icosa.quantise.weights import Encoded, Exact, Quantised
 
 CLAMPED = ".clamped."
 _EMBEDDING_BITS = 15  # of the magnitude of its entries
@@ -52,7 +52,7 @@ class _Lowering:
         self.loops = LoopLowering(program)
         self.probed = probed
         model = _without_probes(program) if probed else program
-        self.precisions = Precisions(model)
+        self.precisions = Precisions(model, exact={node for node, x in snaps.items() if isinstance(x, Exact)})
         self.interface = InterfaceLowering(model, self.precisions)
 
     def run(self) -> Lowered:
@@ -188,9 +188,14 @@ class _Lowering:
         if node.dtype != F32:
             return obstacles.integer_constant(node)
         users = self.program.users[node]
-        if node in self.snaps and (self.snaps[node].is_table or all(user.op == "quaternion_map" for user in users)):
+        if self.stored_table(node) or (users and all(user.op == "quaternion_map" for user in users)):
             return node
         return Scaled.constant(node.array, node.name)
+
+    def stored_table(self, node: Node) -> Encoded | None:
+        """The constant as it is stored, if it is an embedding table in the alphabet."""
+        stored = self.snaps.get(node)
+        return stored if isinstance(stored, Encoded) and stored.is_table else None
 
     def map(self, node: Node) -> Scaled:
         x, weights, _ = node.inputs
@@ -198,6 +203,8 @@ class _Lowering:
         route = self.index(node, weights.shape[1] if node.attributes["route"] == "dynamic" else x.shape[1] // 4)
         what = f"{weights.name}: {weights.size // 4} blocks" + ", and its inputs" * (self.activations == "icosian")
         self.record("snap", node, what, snapped.error)
+        if not isinstance(snapped, Encoded):
+            return lower_exact_map(node, self.floats[x])
         return lower_map(node, self.floats[x], route, snapped, self.activations)
 
     def cache(self, node: Node) -> attention.Cache:
@@ -223,8 +230,8 @@ class _Lowering:
         index = self.index(node, x.shape[axis])
         if x.dtype != F32:
             return make(node.op, self.integers[x], index, axis=axis)
-        if x in self.snaps and self.snaps[x].is_table:
-            return read_table(self.snaps[x], x.name, index, self.precisions[node])
+        if table := self.stored_table(x):
+            return read_table(table, x.name, index, self.precisions[node])
         if node not in self.precisions.embeddings:
             return self.floats[x].moved(lambda part: make(node.op, part, index, axis=axis))
         rows = Scaled.constant(x.array, x.name, _EMBEDDING_BITS, [n for n in range(len(x.shape)) if n != axis])

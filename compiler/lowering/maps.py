@@ -9,16 +9,16 @@ A map at full precision has twice the outputs, which are added in pairs. One wit
 
 import numpy as np
 
-from icosa.geometry.icosian.icosians import PHI
+from icosa.geometry.icosian.icosians import PHI, conjugate
 from icosa.geometry.icosian.snap import GAIN_BITS
 from icosa.ir import build
 from icosa.ir.encodings import cayley
 from icosa.ir.encodings.encoding import Product
 from icosa.ir.graph import Node, constant, make
-from icosa.lowering import map_inputs
+from icosa.lowering import arithmetic, map_inputs
 from icosa.lowering.activations import snapped_blocks
 from icosa.lowering.scaled import SMALLEST, WIDTH, Scaled, offset, shifted_down
-from icosa.quantise.weights import Quantised
+from icosa.quantise.weights import Encoded
 
 _MOST_SHARED_SHIFT = 12  # outputs whose sizes differ by more octaves than this keep their own exponents
 
@@ -61,7 +61,7 @@ def _halved_sum(a: Scaled, b: Scaled) -> Scaled:
     return Scaled.of_integers(m, offset(e, 1), a.slack + 1, rough=True)
 
 
-def _sums(node: Node, x: Scaled, route: Node, weights: Quantised, activations: str) -> Scaled:
+def _sums(node: Node, x: Scaled, route: Node, weights: Encoded, activations: str) -> Scaled:
     """The kernel's result for every row of the snapped weights, at the scale of the largest of those rows."""
     name, reading, encoding = node.weights.name, weights.reading, weights.level.encoding
     codes, top = constant(weights.snapped.codes, name, encoding.dtype), int(weights.snapped.exponents.max())
@@ -71,8 +71,10 @@ def _sums(node: Node, x: Scaled, route: Node, weights: Quantised, activations: s
         x, own_route = map_inputs.groups_apart(x, weights.route, is_used)
         route = constant(own_route, route.name)
 
+    kernel = encoding.products["rounded" if reading.rounded else activations]
+
     def product(rows: Scaled) -> Scaled:
-        sums, e = ACTIVATIONS[activations](encoding.products[activations], node, rows, codes, route)
+        sums, e = ACTIVATIONS[activations](kernel, node, rows, codes, route)
         return Scaled.of_integers(sums, offset(e, top), 4 + route.shape[1].bit_length() // 2, rough=True)
 
     if not reading.wide:
@@ -93,7 +95,7 @@ def _parts_added(y: Scaled, shifts: Node) -> Scaled:
     return Scaled.of_integers(first + second, offset(y.e, 1), y.slack + 1, rough=True)
 
 
-def lower_map(node: Node, x: Scaled, route: Node, weights: Quantised, activations: str) -> Scaled:
+def lower_map(node: Node, x: Scaled, route: Node, weights: Encoded, activations: str) -> Scaled:
     name, snapped, rows = node.weights.name, weights.snapped, node.shape[0]
     gains, exponents = (weights.by_part(per_output[:, None]) for per_output in (snapped.gains, snapped.exponents))
     y = _sums(node, x, route, weights, activations)
@@ -109,3 +111,13 @@ def lower_map(node: Node, x: Scaled, route: Node, weights: Quantised, activation
         return Scaled(y.m, y.e - shifts, y.slack, rough=True).moved(lambda part: build.reshape(part, *node.shape))
     slack = y.slack + int(np.median(shifts.array)) // 2
     return Scaled(build.reshape(y.m >> shifts, *node.shape), build.reshape(y.e, rows, 1), slack, rough=True)
+
+
+def lower_exact_map(node: Node, x: Scaled) -> Scaled:
+    """A small real map with a static route, as products at full width and their sums."""
+    rows, (groups, fan_in) = node.shape[0], node.route.shape
+    positions = (4 * node.route.array[..., None] + np.arange(4)).reshape(groups, 1, 4 * fan_in)
+    inputs = x.moved(lambda part: build.take(part, positions, 1))
+    weights = conjugate(node.weights.array).reshape(groups, -1, 4 * fan_in)
+    sums = arithmetic.total(arithmetic.times_constant(inputs, weights, name=node.weights.name), [3])
+    return sums.moved(lambda part: build.reshape(part, rows, -1))

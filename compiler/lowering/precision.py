@@ -5,7 +5,7 @@ nothing that matters to its error. What also ends in maps is `absorbed`: its sma
 they may share an exponent with the large. Everything else is served at least as finely as float32 would.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -68,18 +68,14 @@ def _recurrences(program: Program) -> dict[Node, Node]:
     return program.states | {old: new for loop in program.loops.values() for old, new in loop.carried.items()}
 
 
-def _maps(program: Program) -> list[Node]:
-    return [node for node in program.nodes if node.op == "quaternion_map"]
-
-
-def _mapped(program: Program) -> set[Node]:
+def _mapped(program: Program, maps: set[Node]) -> set[Node]:
     """The values that are linear in one map's result, and have no exact zeros from a mask."""
 
     def keeps_noise(node: Node) -> bool:
         masks = node.op == "mul" and any(x.data is not None and not x.array.all() for x in node.inputs)
         return _is_linear(node) and len(_variables(node)) == 1 and not masks
 
-    return _downstream(program, _maps(program), keeps_noise)
+    return _downstream(program, maps, keeps_noise)
 
 
 def _amplified(program: Program) -> set[Node]:
@@ -88,12 +84,12 @@ def _amplified(program: Program) -> set[Node]:
     return _upstream(program, operands, lambda node: node.elementwise or _moves(node))
 
 
-def _absorbed(program: Program, mapped: set[Node]) -> set[Node]:
+def _absorbed(program: Program, maps: set[Node], mapped: set[Node]) -> set[Node]:
     """The values whose every use is read by a map in the end, or is added to a map's result."""
 
     def absorbs(user: Node, operand: Node) -> bool:
         others = set(user.inputs) - {operand}
-        is_rounded = user.op in ("quaternion_map", "attention")
+        is_rounded = user in maps or user.op == "attention"
         return is_rounded or (user.op in ("add", "sub") and not mapped.isdisjoint(others))
 
     exposed, count = set(program.results.values()), 0
@@ -182,12 +178,14 @@ def _ranked(program: Program) -> set[Node]:
 class Precisions:
     """Gives each node's precision. `embeddings` are the reads of tables that can be stored in 16 bits."""
 
-    def __init__(self, program: Program) -> None:
-        self._mapped, self._feedback = _mapped(program), _feedback(program)
+    def __init__(self, program: Program, exact: Container[Node] = ()) -> None:
+        """Maps whose weights are `exact` round nothing, so they count as ordinary arithmetic."""
+        maps = {node for node in program.nodes if node.op == "quaternion_map" and node.weights not in exact}
+        self._mapped, self._feedback = _mapped(program, maps), _feedback(program)
         self._amplified = _amplified(program)
-        self._absorbed = _absorbed(program, self._mapped) - (self._amplified - self._mapped)
+        self._absorbed = _absorbed(program, maps, self._mapped) - (self._amplified - self._mapped)
         self.embeddings = {node for node in self._absorbed if _is_embedding(node)}
-        self._noisy = _noisy(program, {*_maps(program), *self.embeddings})
+        self._noisy = _noisy(program, {*maps, *self.embeddings})
         self._delicate = _decays(program, self._feedback) | _cancelling(program) | _ranked(program)
         self._delicate |= scoring_nodes(program)
 

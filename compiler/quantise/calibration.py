@@ -12,7 +12,7 @@ from icosa.quantise.basis import Basis
 from icosa.quantise.moments import Moments
 from icosa.quantise.quantiser import Method, Quantiser
 from icosa.quantise.sites import Site
-from icosa.quantise.weights import Level, Quantised, quantise
+from icosa.quantise.weights import EncodedLevel, Snapper
 
 # By the most multiply-adds in one pass over all the weights: (scales tried, refining passes).
 _EFFORTS = {1 << 30: (8, 2), 1 << 33: (4, 1), math.inf: (1, 0)}
@@ -32,7 +32,7 @@ class CalibratedQuantiser(Quantiser):
     def _mean_squares(self, site: Site) -> Array | None:
         return self._moments[site].mean_squares if site in self._moments else None
 
-    def _is_wide(self, site: Site, basis: Basis, level: Level) -> bool:
+    def _is_wide(self, site: Site, basis: Basis, level: EncodedLevel) -> bool:
         """Whether rounding the input's rows to 11 bits would cost much more than rounding the weights."""
         if site not in self._moments:
             return super()._is_wide(site, basis, level)
@@ -44,14 +44,13 @@ class CalibratedQuantiser(Quantiser):
         units = x * limit / np.where(peaks > 0, peaks, 1)
         return bool(_KERNEL_NOISE * 4 * units.any(-1).sum() > _WIDE_ABOVE * level.noise * np.square(units).sum())
 
-    def _make(self, site: Site, level: Level) -> Quantised:
-        reading = self._reading(site, level)
-        hessian = self._moments[site].hessian(reading.basis) if site in self._moments else None
+    def _last_snap(self, site: Site, basis: Basis, level: EncodedLevel) -> Snapper:
+        hessian = self._moments[site].hessian(basis) if site in self._moments else None
         if hessian is None:
-            return super()._make(site, level)
+            return self._plain_snap
         scales, passes = self._effort if level.parts == 1 else _EFFORTS[math.inf]  # the kernel's noise would hide more
 
         def with_feedback(encoding: Encoding, weights: Array) -> SnappedMap:
             return encoding.calibrated_snap(weights, hessian, self.method.snap, scales, passes)
 
-        return quantise(site.array, site.route, level, reading, self._plain_snap, with_feedback)
+        return with_feedback

@@ -5,16 +5,17 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from icosa.ir.graph import Node
+from icosa.ir.graph import Node, Program
 from icosa.measure.gap import FEWEST_ROWS
 from icosa.measure.rows import Rows
 from icosa.quantise import samples, search, sensitivity
 from icosa.quantise.calibration import CalibratedQuantiser
 from icosa.quantise.moments import gather_moments
+from icosa.quantise.prior import quantiser_without_data
 from icosa.quantise.quantiser import Method, Plan, Quantiser
 from icosa.quantise.sites import Site
 from icosa.quantise.trials import FloatModel, Outcome, Trials
-from icosa.quantise.weights import PAIR, Quantised
+from icosa.quantise.weights import PAIR, Encoded, Quantised
 
 # The float work, in multiply-adds, that is spent on calibration, on one trial of a plan, and on one of a few maps.
 _CALIBRATION_WORK, _TRIAL_WORK, _SENSITIVITY_WORK = 1 << 39, 1 << 38, 1 << 35
@@ -33,8 +34,8 @@ class Choice:
     damage_is_kl: bool = False
 
 
-def without_data(sites: list[Site], method: Method) -> Choice:
-    return Choice(sites, Quantiser(method)(method.safe_plan(sites)))
+def without_data(program: Program, sites: list[Site], method: Method) -> Choice:
+    return Choice(sites, quantiser_without_data(program, sites, method)(method.safe_plan(sites)))
 
 
 class Chooser:
@@ -111,10 +112,12 @@ class Chooser:
                 tried.append(plan)
                 yield self._choice(self._quantiser(plan))
         if self._free:
-            snaps = self._quantiser(self._method.safe_plan(self._sites))
+            snaps = self._quantiser(self._method.finest_plan(self._sites))
             widened = {site.weights: _widened(snaps[site.weights]) for site in self._free if site.maps}
             yield self._choice(snaps | widened)
 
 
 def _widened(weights: Quantised) -> Quantised:
+    if not isinstance(weights, Encoded):
+        return weights
     return replace(weights, reading=replace(weights.reading, wide=True))

@@ -8,9 +8,9 @@ from icosa import progress
 from icosa.geometry.icosian import icosians
 from icosa.ir.graph import Program
 from icosa.ir.types import Array
-from icosa.measure.comparators import run_program
 from icosa.measure.probes import probed, spread
 from icosa.measure.rows import Rows
+from icosa.measure.timeline import FloatRun
 from icosa.quantise.basis import Basis
 from icosa.quantise.sites import Site
 
@@ -61,21 +61,33 @@ class Moments:
         """`[groups, fan_in, 4]`."""
         return (self._squares / self.rows).reshape(*self._site.route.shape, 4)
 
-    def hessian(self, basis: Basis) -> Array | None:
-        """The error of an output as a quadratic form in its weights' errors, for weights in that basis.
-
-        It is drawn towards the identity, and more so the fewer rows there are, so that it fits no accident of the data.
-        """
+    def _form(self, basis: Basis) -> Array | None:
+        """The error of an output as a quadratic form in its weights' errors, for weights in that basis."""
         if self._products is None:
             return None
         route, components, (groups, size) = self._site.route, self._site.components, self._peaks.shape
         moments = self._products * self._peaks[:, :, None] * self._peaks[:, None]
         for _ in range(2):  # the columns, and then the rows
             moments = basis.of_inputs(moments.reshape(groups, size, -1, 4), route).reshape(groups, size, size).mT
-        form = _in_weights(moments, components)
+        return _in_weights(moments, components)
+
+    def hessian(self, basis: Basis) -> Array | None:
+        """That form, drawn towards the identity: more so the fewer rows there are, so that it fits no accident."""
+        if (form := self._form(basis)) is None:
+            return None
+        size = form.shape[1]
         mean = np.trace(form, axis1=1, axis2=2)[:, None, None] / size
         form /= np.where(mean > 0, mean, 1)
-        form[:, *np.diag_indices(size)] += _DAMPING + size / (4 * self.rows * components)
+        form[:, *np.diag_indices(size)] += _DAMPING + size / (4 * self.rows * self._site.components)
+        return form
+
+    def correlations(self, damping: float) -> Array | None:
+        """That form with every channel brought to the same size, and `damping` added to its diagonal."""
+        if (form := self._form(Basis())) is None:
+            return None
+        sizes = np.sqrt(form.diagonal(axis1=1, axis2=2)).clip(np.finfo(float).tiny ** 0.5)
+        form /= sizes[:, :, None] * sizes[:, None]
+        form[:, *np.diag_indices(form.shape[1])] = 1 + damping
         return form
 
 
@@ -106,7 +118,7 @@ def gather_moments(program: Program, sites: list[Site], rows: Rows) -> dict[Site
     moments = {site: Moments(site) for site in site_of.values()}
     at_once = max(1, _VALUES // (rows.steps * sum(x.size for x in with_inputs.outputs.values())))
     for start in progress.tracked(range(0, rows.streams, at_once), "reading the calibration rows"):
-        values = run_program(with_inputs, {name: x[:, start : start + at_once] for name, x in rows.inputs.items()})
+        values = FloatRun(with_inputs)({name: x[:, start : start + at_once] for name, x in rows.inputs.items()})
         for probe in probes:
             if site := site_of.get(probe.node):
                 x, _, route = probe.operands(values)

@@ -11,10 +11,34 @@ from icosa.ir.graph import Node
 from icosa.ir.types import Array
 from icosa.quantise.basis import Basis, Channels, choose_basis
 from icosa.quantise.sites import Site, by_node
-from icosa.quantise.weights import FULL, LEVELS, PAIR, Level, Quantised, Reading, quantise
+from icosa.quantise.weights import (
+    EXACT,
+    FULL,
+    LEVELS,
+    PAIR,
+    EncodedLevel,
+    Exact,
+    Level,
+    Quantised,
+    Reading,
+    Snapper,
+    quantise,
+)
 
 AUTO = "auto"
+_MOST_SAFE_PRODUCTS = 2048
 type Plan = Mapping[Site, Level]
+
+
+def levels_of(site: Site) -> list[Level]:
+    """The precisions that `auto` may give a site, from the fewest bits."""
+    return [*LEVELS.values(), *[EXACT] * site.may_be_exact]
+
+
+def _safe_level(site: Site) -> Level:
+    """A small map from exact values straight to a result is a classical model's. Its terms may cancel almost wholly."""
+    is_classical = site.reads_exact_values and site.keeps_small_values and site.products <= _MOST_SAFE_PRODUCTS
+    return EXACT if is_classical and site.may_be_exact else FULL
 
 
 @dataclass(frozen=True)
@@ -48,8 +72,11 @@ class Method:
         return {site: self.fixed_level(site) or PAIR for site in sites}
 
     def safe_plan(self, sites: list[Site]) -> Plan:
-        """The finest precision wherever there is a choice."""
-        return {site: self.fixed_level(site) or FULL for site in sites}
+        """The plan for when nothing can be measured."""
+        return {site: self.fixed_level(site) or _safe_level(site) for site in sites}
+
+    def finest_plan(self, sites: list[Site]) -> Plan:
+        return {site: self.fixed_level(site) or levels_of(site)[-1] for site in sites}
 
 
 class Quantiser:
@@ -69,20 +96,27 @@ class Quantiser:
         channels = Channels.of(site.array, site.route, site.input_blocks, site.components, self._mean_squares(site))
         return choose_basis(channels, site.route, may_mix=not site.wants_groups_apart)
 
-    def _is_wide(self, site: Site, basis: Basis, level: Level) -> bool:
-        return level is FULL and site.reads_exact_values
+    def _is_wide(self, site: Site, basis: Basis, level: EncodedLevel) -> bool:
+        return level is FULL and site.reads_exact_values and site.keeps_small_values
 
-    def _reading(self, site: Site, level: Level) -> Reading:
+    def _reading(self, site: Site, level: EncodedLevel) -> Reading:
         if self.method.is_variant or site.is_on_alphabet:
             return Reading()
         basis = self._basis(site)
-        return Reading(basis, self._is_wide(site, basis, level), site.wants_groups_apart)
+        return Reading(basis, rounded=True, wide=self._is_wide(site, basis, level), by_group=site.wants_groups_apart)
 
     def _plain_snap(self, encoding: Encoding, weights: Array) -> SnappedMap:
         return encoding.snap(weights, self.method.snap)
 
+    def _last_snap(self, site: Site, basis: Basis, level: EncodedLevel) -> Snapper:
+        return self._plain_snap
+
     def _make(self, site: Site, level: Level) -> Quantised:
-        return quantise(site.array, site.route, level, self._reading(site, level), self._plain_snap, self._plain_snap)
+        if not isinstance(level, EncodedLevel):
+            return Exact(site.weights)
+        reading = self._reading(site, level)
+        last_snap = self._last_snap(site, reading.basis, level)
+        return quantise(site.array, site.route, level, reading, self._plain_snap, last_snap)
 
     def __call__(self, plan: Plan) -> dict[Node, Quantised]:
         """The weights of each site in the plan, under their nodes."""

@@ -16,10 +16,11 @@ from icosa.quantise.choice import Choice
 from icosa.quantise.quantiser import Method
 from icosa.quantise.search import expected_damage
 from icosa.quantise.sites import Site, by_node
-from icosa.quantise.weights import LEVELS, PAIR, Quantised, Reading
+from icosa.quantise.weights import EXACT, LEVELS, PAIR, Encoded, Exact, Quantised, Reading
 from icosa.rules.sheet import array_hash
 
 _SHIFTS = ".shifts"
+_FLAGS = ("rounded", "wide", "by_group")
 
 
 def _cost(as_pairs: float, as_chosen: float, is_kl: bool) -> dict[str, Any]:
@@ -30,21 +31,19 @@ def _cost(as_pairs: float, as_chosen: float, is_kl: bool) -> dict[str, Any]:
 
 def _entry(site: Site, choice: Choice) -> dict[str, Any]:
     weights = choice.snaps[site.weights]
-    level, reading = weights.level, weights.reading
+    level = weights.level
     entry = {
         "place": site.place,
-        "name": site.weights.name,
         "weights": site.hash,
-        "codes": array_hash(weights.snapped.codes),
         "precision": level.name,
+        "description": ", ".join([weights.description, *["embedding"] * bool(site.table)]),
         "bytes": math.ceil(site.blocks * level.bits / 8),
         "error": float(f"{weights.error:.3g}"),
-        "description": ", ".join([weights.description, *["embedding"] * bool(site.table)]),
-        "table": bool(site.table),
-        "hadamard": 4 * reading.basis.run if reading.basis.run > 1 else 0,
-        "wide": reading.wide,
-        "by_group": reading.by_group,
     }
+    if isinstance(weights, Encoded):
+        reading = weights.reading
+        entry |= {"codes": array_hash(weights.snapped.codes), "table": bool(site.table), "run": reading.basis.run}
+        entry |= {flag: getattr(reading, flag) for flag in _FLAGS}
     if (as_pairs := choice.damages.get(site)) is not None:
         entry["cost"] = _cost(as_pairs, expected_damage(as_pairs, level), choice.damage_is_kl)
     return entry
@@ -72,6 +71,8 @@ def scale_arrays(choice: Choice) -> dict[str, Array]:
     arrays: dict[str, Array] = {}
     for site in choice.sites:
         weights = choice.snaps[site.weights]
+        if not isinstance(weights, Encoded):
+            continue
         arrays[site.hash] = np.stack([weights.snapped.exponents, weights.snapped.gains]).astype(np.int16)
         if (shifts := weights.reading.basis.shifts) is not None:
             arrays[site.hash + _SHIFTS] = shifts
@@ -88,10 +89,13 @@ def stored_snaps(artifact: Artifact, sites: list[Site]) -> dict[Node, Quantised]
             if not site.maps:  # a table that is held in 16 bits
                 continue
             raise IcosaError("the model has the artifact's weights, but not in the same maps")
+        if entry.get("precision") == EXACT.name:
+            snaps[site.weights] = Exact(site.weights)
+            continue
         level = LEVELS[entry.get("precision", PAIR.name)]
         snapped = level.encoding.snapped_type(codes[entry["codes"]], *artifact.extras[site.hash].astype(np.int32))
-        basis = Basis(artifact.extras.get(site.hash + _SHIFTS), entry.get("hadamard", 0) // 4 or 1)
-        reading = Reading(basis, entry.get("wide", False), entry.get("by_group", False))
-        weights = Quantised(snapped, level, site.route, reading, entry.get("error", 0))
+        basis = Basis(artifact.extras.get(site.hash + _SHIFTS), entry.get("run", 1))
+        reading = Reading(basis, **{flag: entry.get(flag, False) for flag in _FLAGS})
+        weights = Encoded(snapped, level, site.route, reading, entry.get("error", 0))
         snaps |= by_node(site, weights) if entry.get("table") else {site.weights: weights}
     return snaps

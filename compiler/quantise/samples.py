@@ -16,9 +16,13 @@ def _cost_of_a_row(program: Program) -> int:
     return products + _VALUE_COST * sum(node.size for node in program.nodes if node.elementwise)
 
 
+def affordable_rows(program: Program, multiply_adds: int, most_rows: int) -> int:
+    return max(_FEWEST_ROWS, min(most_rows, multiply_adds // max(1, _cost_of_a_row(program))))
+
+
 def within_budget(rows: Rows, program: Program, multiply_adds: int, most_rows: int = MOST_ROWS) -> Rows:
     """Evenly spaced streams and their first steps, with their labels."""
-    count = max(_FEWEST_ROWS, min(most_rows, multiply_adds // max(1, _cost_of_a_row(program))))
+    count = affordable_rows(program, multiply_adds, most_rows)
     steps = min(rows.steps, _MOST_STEPS, max(_FEWEST_STEPS, count // rows.streams))
     streams = np.linspace(0, rows.streams, min(rows.streams, max(1, count // steps)), endpoint=False).astype(int)
     labels = rows.labels

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from icosa import progress
-from icosa.quantise.quantiser import Plan
+from icosa.quantise.quantiser import Plan, levels_of
 from icosa.quantise.sites import Site
-from icosa.quantise.weights import LEVELS, PAIR, Level
+from icosa.quantise.weights import PAIR, Level
 
 _RESOLUTION = 0.01  # the search stops within this share of the bytes of all upgrades
 
@@ -36,7 +36,7 @@ def _upgrades(damages: Mapping[Site, float]) -> list[_Upgrade]:
             expected_damage(damage, coarser) - expected_damage(damage, finer),
         )
         for site, damage in damages.items()
-        for coarser, finer in pairwise(LEVELS.values())
+        for coarser, finer in pairwise(levels_of(site))
     ]
     return sorted(steps, key=lambda step: -step.gain / step.bits)
 

@@ -12,11 +12,12 @@ from icosa.ir import encodings
 from icosa.ir.graph import Node, Program
 from icosa.ir.types import Array
 from icosa.lowering.precision import Precisions
-from icosa.quantise.weights import Quantised
+from icosa.quantise.weights import Encoded, Quantised
 from icosa.rules.sheet import array_hash
 
 _EXACT = 1e-5  # the relative error below which weights are on the pair alphabet already
 _TRIAL_OUTPUTS = 4
+_MOST_EXACT_PRODUCTS = 1 << 16
 _LARGE_TABLE = 1 << 20  # weights
 _MOST_COPIES = 1 << 14  # of input values in a row, that overlapping groups may gather for themselves
 
@@ -96,6 +97,16 @@ class Site:
         affordable = self.route.size <= max(2 * self.input_blocks, _MOST_COPIES // 4)
         return self.keeps_small_values and self.reads_exact_values and len(self.route) > 1 and affordable
 
+    @property
+    def products(self) -> int:
+        """The multiply-adds of one call."""
+        return sum(4 * x.size * x.route.shape[1] for x in self.maps)
+
+    @property
+    def may_be_exact(self) -> bool:
+        """Whether it is a real map that is small enough to serve as elementwise products."""
+        return self.is_static and not self.table and self.components == 1 and self.products <= _MOST_EXACT_PRODUCTS
+
     @cached_property
     def is_on_alphabet(self) -> bool:
         """Whether pairs hold the weights exactly, as after training with the snap. A few outputs are tried first."""
@@ -152,4 +163,6 @@ def find_sites(program: Program, with_tables: bool = True) -> list[Site]:
 def by_node(site: Site, weights: Quantised) -> dict[Node, Quantised]:
     """The site's weights under each constant of the float program that they stand for."""
     nodes = {site.weights: weights} if site.maps else {}
-    return nodes | ({site.table: replace(weights, is_table=True)} if site.table else {})
+    if site.table and isinstance(weights, Encoded):
+        nodes[site.table] = replace(weights, is_table=True)
+    return nodes

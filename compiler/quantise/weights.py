@@ -1,5 +1,6 @@
 """One map's weights at one of the precisions, with all that the lowering needs to serve them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -9,6 +10,7 @@ from icosa.geometry.icosian import icosians
 from icosa.geometry.icosian.snap import SnappedMap
 from icosa.ir import encodings
 from icosa.ir.encodings.encoding import Encoding
+from icosa.ir.graph import Node
 from icosa.ir.types import Array
 from icosa.quantise.basis import Basis
 
@@ -20,14 +22,8 @@ class Level:
     """A precision that a map can have."""
 
     name: str
-    encoding: Encoding
-    parts: int  # each part after the first holds what the earlier ones missed
+    bits: int  # of a block of four weights in an artifact
     decibels: float  # of signal over error, on Gaussian blocks
-
-    @property
-    def bits(self) -> int:
-        """The size of a block of four weights in an artifact."""
-        return self.encoding.bits * self.parts
 
     @property
     def noise(self) -> float:
@@ -35,10 +31,17 @@ class Level:
         return float(10 ** (-self.decibels / 10))
 
 
-PAIR = Level("pair", encodings.PAIR, 1, 21.6)
-TRIPLE = Level("triple", encodings.TRIPLE, 1, 31.8)
-FULL = Level("full", encodings.PAIR, 2, 43.3)
-LEVELS = {level.name: level for level in (PAIR, TRIPLE, FULL)}  # from the fewest bits
+@dataclass(frozen=True)
+class EncodedLevel(Level):
+    encoding: Encoding
+    parts: int = 1  # each part after the first holds what the earlier ones missed
+
+
+PAIR = EncodedLevel("pair", encodings.PAIR.bits, 21.6, encodings.PAIR)
+TRIPLE = EncodedLevel("triple", encodings.TRIPLE.bits, 31.8, encodings.TRIPLE)
+FULL = EncodedLevel("full", 2 * encodings.PAIR.bits, 43.3, encodings.PAIR, parts=2)
+LEVELS = {level.name: level for level in (PAIR, TRIPLE, FULL)}  # those that a user can ask for, from the fewest bits
+EXACT = Level("exact", 160, 140)  # for small maps only: each weight has 32 bits and a byte of exponent
 
 
 @dataclass(frozen=True)
@@ -46,24 +49,50 @@ class Reading:
     """How a map's input is brought to the 11 bits that its tables take."""
 
     basis: Basis = field(default_factory=Basis)
+    rounded: bool = False  # the kernel rounds each term to the nearest. Otherwise it is the one that training models
     wide: bool = False  # the large and the small values of a row are read apart, each at their own exponent
     by_group: bool = False  # each group of outputs scales its own inputs
 
 
-@dataclass(frozen=True)
-class Quantised:
-    """Within each group of the route, `snapped` holds the outputs of one part after those of the part before."""
+class Quantised(ABC):
+    """The weights that are served in place of one float tensor."""
 
-    snapped: SnappedMap
     level: Level
-    route: Array  # [groups, fan_in]. A dynamic route is one group that lists every choice
-    reading: Reading
-    error: float  # the relative RMS distance from the float weights, in the changed basis
-    is_table: bool = False  # whether its rows are read by index, and not multiplied
+    error: float  # the relative RMS distance from the float weights, in the basis in which they were snapped
 
     @property
     def description(self) -> str:
         """The precision, and what is done to the input, as in `triple, shifts, Hadamard 64`."""
+        return self.level.name
+
+    @abstractmethod
+    def values(self) -> Array:
+        """The float32 weights that are served, in the shape and the basis of those that were given."""
+
+
+class Exact(Quantised):
+    """Weights that are not snapped. Their map is served as elementwise products and a sum."""
+
+    def __init__(self, weights: Node) -> None:
+        self.level, self.error, self._weights = EXACT, 0, weights
+
+    def values(self) -> Array:
+        return self._weights.array
+
+
+@dataclass
+class Encoded(Quantised):
+    """Within each group of the route, `snapped` holds the outputs of one part after those of the part before."""
+
+    snapped: SnappedMap
+    level: EncodedLevel
+    route: Array  # [groups, fan_in]. A dynamic route is one group that lists every choice
+    reading: Reading
+    error: float
+    is_table: bool = False  # whether its rows are read by index, and not multiplied
+
+    @property
+    def description(self) -> str:
         basis, reading = self.reading.basis, self.reading
         extras = {
             "shifts": basis.shifts is not None,
@@ -78,7 +107,6 @@ class Quantised:
         return rows.reshape(len(self.route), self.level.parts, -1, *rows.shape[1:])
 
     def values(self) -> Array:
-        """The float32 weights that are served, in the shape and the basis of those that were given."""
         parts = self.by_part(self.snapped.values(np.float32))
         total = parts[:, 0] if self.level.parts == 1 else parts.sum(1)
         weights = self.reading.basis.restored(total.reshape(-1, *total.shape[2:]), self.route)
@@ -100,7 +128,9 @@ def _norm(x: Array) -> float:
     return float(np.sqrt(np.einsum("ofc,ofc->", x, x, dtype=np.float64)))
 
 
-def quantise(weights: Array, route: Array, level: Level, reading: Reading, plain: Snapper, last: Snapper) -> Quantised:
+def quantise(
+    weights: Array, route: Array, level: EncodedLevel, reading: Reading, plain: Snapper, last: Snapper
+) -> Encoded:
     """Snaps float `weights [outputs, fan_in, 4]`. `last` snaps the last part, and `plain` those before it."""
     rest = reading.basis.of_weights(weights, route)
     size = _norm(rest)
@@ -111,4 +141,4 @@ def quantise(weights: Array, route: Array, level: Level, reading: Reading, plain
             part = part._replace(exponents=np.where(rest.any((1, 2)), part.exponents, parts[0].exponents))
         parts.append(part)
         rest = rest - part.values(np.float32)
-    return Quantised(_stacked(parts, len(route)), level, route, reading, _norm(rest) / (size or 1))
+    return Encoded(_stacked(parts, len(route)), level, route, reading, _norm(rest) / (size or 1))

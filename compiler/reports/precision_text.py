@@ -25,7 +25,7 @@ def precision_summary(maps: Mapping[str, Any]) -> Iterator[str]:
         reason = "as asked"
     elif maps["trial_rows"]:
         reason = f"the fewest bytes that meet the bar on {counted(maps['trial_rows'], 'held-out row')}"
-    elif "full" in counts:
+    elif counts.keys() != {"pair"}:
         reason = "the safe choice. With --data, each map gets only what the bar needs"
     else:
         reason = "no weight needed more" if not any(entry["error"] > 1e-5 for entry in _entries(maps)) else "as asked"

@@ -1,0 +1,82 @@
+"""The quantiser for when there is no data. It guesses which errors matter by running the model on made-up inputs.
+
+Real inputs are seldom white noise. Pixels and rectified values share a large mean, and neighbours are alike, so errors
+that do not sum to zero along a row of weights are multiplied many times over. Error feedback cancels those. It is
+damped so heavily that a wrong guess costs little.
+"""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from icosa.geometry.icosian.snap import SnappedMap
+from icosa.ir.encodings.encoding import Encoding
+from icosa.ir.graph import Node, Program
+from icosa.ir.types import F32, Array
+from icosa.measure.rows import Rows
+from icosa.quantise import samples
+from icosa.quantise.basis import Basis
+from icosa.quantise.moments import Moments, gather_moments
+from icosa.quantise.quantiser import Method, Quantiser
+from icosa.quantise.sites import Site
+from icosa.quantise.weights import EncodedLevel, Snapper
+
+_MOST_WEIGHTS = 1 << 24  # a larger model is snapped plainly, which is several times as fast
+_WORK, _MOST_ROWS, _STEPS = 1 << 35, 256, 8
+_DAMPING = 0.25
+_NARROW_RANGE = 1 << 18  # an integer input with a wider one is kept to 0 and 1
+
+
+def _smooth_noise(shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+    """Values from 0 to 1: the mean of some noises, each of which is constant along a random half of the axes."""
+    layers = [rng.random([size if rng.random() < 0.5 else 1 for size in shape]) for _ in range(3)]
+    return np.asarray((sum(layers) + rng.random(shape) / 2) / 3.5)
+
+
+def _made_up(node: Node, rng: np.random.Generator) -> Array:
+    """One call's values for an input. Floats come in several units."""
+    values = _smooth_noise(node.shape, rng)
+    if node.dtype == F32:
+        return np.asarray(values * rng.choice([1, 16, 255]), np.float32)
+    low, high = node.proven if node.proven and np.ptp(node.proven) <= _NARROW_RANGE else (0, 1)
+    return np.asarray(np.rint(low + values * (high - low)), np.int64)
+
+
+def _made_up_rows(program: Program) -> Rows:
+    rng, steps = np.random.default_rng(0), _STEPS if program.states else 1
+    streams = math.ceil(samples.affordable_rows(program, _WORK, _MOST_ROWS) / steps)
+    inputs = {
+        node.name: np.array([[_made_up(node, rng) for _ in range(streams)] for _ in range(steps)])
+        for node in program.inputs
+        if node not in program.states
+    }
+    return Rows(inputs, steps, streams, None)
+
+
+class _PriorQuantiser(Quantiser):
+    def __init__(self, method: Method, moments: Mapping[Site, Moments]) -> None:
+        super().__init__(method)
+        self._moments = moments
+
+    def _last_snap(self, site: Site, basis: Basis, level: EncodedLevel) -> Snapper:
+        hessian = self._moments[site].correlations(_DAMPING) if site in self._moments else None
+        if hessian is None:
+            return self._plain_snap
+
+        def with_feedback(encoding: Encoding, weights: Array) -> SnappedMap:
+            return encoding.calibrated_snap(weights, hessian, self.method.snap, scales=1, passes=0)
+
+        return with_feedback
+
+
+def quantiser_without_data(program: Program, sites: list[Site], method: Method) -> Quantiser:
+    """Only `auto` guesses: a precision that is asked for gives the plain snap."""
+    plan = method.safe_plan(sites)
+    free = [site for site in sites if not method.fixed_level(site) and isinstance(plan[site], EncodedLevel)]
+    if not free or 4 * sum(site.blocks for site in sites) > _MOST_WEIGHTS or len(program.inputs) == len(program.states):
+        return Quantiser(method)
+    try:
+        return _PriorQuantiser(method, gather_moments(program, free, _made_up_rows(program)))
+    except IndexError:  # a made-up integer went on to index a table
+        return Quantiser(method)
