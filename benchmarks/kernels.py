@@ -27,6 +27,7 @@ MAPS = {  # components, inputs, outputs and rows
     "Real, 1,536 to 384, 128 rows": (1, 1536, 384, 128),
     "Real, 576 to 64, 192 rows": (1, 576, 64, 192),
     "Quaternion, 1,024 to 1,024": (4, 1024, 1024, 1),
+    "Quaternion, 1,024 to 1,024, 64 rows": (4, 1024, 1024, 64),
 }
 _ROUNDS, _BLOCKS_A_SAMPLE = 15, 10_000_000
 

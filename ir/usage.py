@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from icosa.ir.artifact.container import narrowest
-from icosa.ir.encodings import DEFAULT, ENCODINGS
+from icosa.ir.encodings import ENCODINGS, PAIR
 from icosa.ir.graph import CONST, Node, Program
 from icosa.ir.ops import MAPS
 from icosa.ir.types import F32
@@ -51,11 +51,11 @@ def _is_map_weights(program: Program, tensor: Node) -> bool:
 
 
 def _stored_bits(program: Program, tensor: Node) -> float:
-    """The size of one element in an artifact. For a float tensor this is an estimate."""
+    """The size of one element in an artifact. For a float tensor this is an estimate, with a map as pairs."""
     if tensor.dtype in ENCODINGS:
         return ENCODINGS[tensor.dtype].bits
     if tensor.dtype == F32:
-        return DEFAULT.bits / 4 if _is_map_weights(program, tensor) else _FLOAT_BITS
+        return PAIR.bits / 4 if _is_map_weights(program, tensor) else _FLOAT_BITS
     return np.iinfo(narrowest(tensor.proven or (0, 1 << 30))).bits
 
 

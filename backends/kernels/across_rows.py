@@ -1,4 +1,4 @@
-"""The kernel for many rows of a real map. Each lane holds a row, so a table read is a plain load.
+"""The kernel for many rows of a map with a static route. Each lane holds a row, so a table read is a plain load.
 
     turn the inputs, so that each component of each block is one vector
     for each group of outputs that share a route
@@ -18,7 +18,6 @@ import numpy as np
 from icosa.backends.codegen.code import Memory, Value, Variable, joined
 from icosa.backends.kernels.maps import AddConstant, Row
 from icosa.backends.kernels.wide_sums import WideSums
-from icosa.geometry.icosian import icosians
 from icosa.geometry.icosian.alphabet import Alphabet
 from icosa.ir.encodings import kernel, mantissa
 from icosa.ir.encodings.kernel import RUN
@@ -73,6 +72,13 @@ def _scales(alphabet: Alphabet, unbiased: bool) -> Array:
     return scales
 
 
+def _entry(cell: Value, is_negated: Value, component: int) -> Value:
+    """The number of the table entry that gives one component of a product. A quaternion map's cells are its axes."""
+    for unit in np.flatnonzero(kernel.COMPONENT_SIGNS[component] < 0):
+        is_negated ^= (cell & 3).equals(int(unit)).resized(16)
+    return (cell ^ component) | (is_negated << _SIGN_BIT)
+
+
 def _transposed(vectors: list[Value]) -> list[Value]:
     """Four vectors of words, with each 4 x 4 square that lies across them transposed."""
     lanes = vectors[0].lanes
@@ -88,26 +94,25 @@ def _transposed(vectors: list[Value]) -> list[Value]:
 class AcrossRows:
     """The first half of the rows takes the even lanes, and the second half the odd ones."""
 
-    def __init__(self, owner: TiledKernel) -> None:
-        self.owner, self.lanes, self.alphabet = owner, owner.row_lanes, owner.alphabet
-        self.table_size = _ENTRIES * self.lanes  # 16-bit words
-        self.address_size = (self.alphabet.terms + 1) * owner.lanes  # 16-bit words for one record
-        self.fixed_words = RUN * (self.table_size + self.address_size) // 2 + 4 * self.lanes
-
-    def scratch_size(self, blocks: int, outputs: int) -> int:
-        """The tables, addresses and rows' offsets, then a group's sums, then the inputs with one spare block."""
-        return self.fixed_words + self.lanes * (outputs + 2 * (blocks + 1))
+    def __init__(self, owner: TiledKernel, lanes: int) -> None:
+        self.owner, self.lanes, self.alphabet = owner, lanes, owner.alphabet
+        self.table_size = _ENTRIES * lanes  # 16-bit words
+        self.address_size = (self.alphabet.terms + 1) * owner.lanes  # 16-bit words for one component of one record
+        addresses = owner.components * self.address_size
+        # Scratch holds the tables, addresses and rows' offsets, then a group's sums, then the inputs and a spare one.
+        self.fixed_words = RUN * (self.table_size + addresses) // 2 + 4 * lanes
+        self.scratch_size = self.fixed_words + lanes * (owner.components * owner.width + 2 * (owner.blocks + 1))
 
     def emit(self, constant: AddConstant, groups: Groups, first: Row, rows: Rows, scratch: Memory) -> None:
         scales = constant(_scales(self.alphabet, self.owner.unbiased))
-        name = f"{type(self.owner).__name__}_{self.owner.kind}_across_rows"
+        name = f"{type(self.owner).__name__}_{self.owner.kind}_{self.lanes}_rows"
         scratch.code.outlined(name, self._loops, first.x, first.y, scratch, scales, *groups, *rows)
 
     def _loops(self, x: Memory, y: Memory, scratch: Memory, scales: Memory, *rest: Any) -> None:
         code, groups, rows = x.code, Groups(*rest[: len(Groups._fields)]), Rows(*rest[len(Groups._fields) :])
         tables = scratch.of(16)
         addresses = tables + RUN * self.table_size
-        x_offsets = (addresses + RUN * self.address_size).of(64)
+        x_offsets = (addresses + self.owner.components * RUN * self.address_size).of(64)
         y_offsets, sums = x_offsets + self.lanes, scratch + self.fixed_words
         inputs = (sums + groups.size.times(self.lanes)).of(16)
 
@@ -122,7 +127,7 @@ class AcrossRows:
                 route = groups.routes + route_at.advance(RUN)
                 with code.loop(RUN) as k:
                     self._store_table(inputs + route.load(k).times(4 * self.lanes), tables + k.times(self.table_size))
-                with code.loop(groups.size, self.owner.lanes) as first_output:
+                with code.loop(groups.size, self.owner.lanes * self.owner.components) as first_output:
                     self._decode(groups.weights + weights_at.advance(RUN * self.owner.record_size), addresses)
                     self._add_runs(addresses, tables, scales, sums + first_output.times(self.lanes))
             self._turn_sums(sums, groups.size, y + y_at.advance(groups.size), y_offsets)
@@ -150,7 +155,7 @@ class AcrossRows:
 
     def _store_table(self, block: Memory, table: Memory) -> None:
         scaled = [kernel.scalings(block.load(c * self.lanes, self.lanes), self.owner.unbiased) for c in range(4)]
-        for terms, cell, flipped in zip(kernel.table_terms()[: icosians.AXES + 1], *self.owner.cells(), strict=True):
+        for terms, cell, flipped in zip(kernel.table_terms(), *self.owner.cells(), strict=False):
             entry = table.code.constant(0, 16, self.lanes)
             for kind, component, sign in terms:
                 entry = entry + scaled[component][kind] if sign > 0 else entry - scaled[component][kind]
@@ -158,35 +163,38 @@ class AcrossRows:
                 table.store((int(cell) | int(is_negated) << _SIGN_BIT) * self.lanes, value)
 
     def _decode(self, records: Memory, addresses: Memory) -> None:
-        """For each record of a run: the byte offsets of each term's entries, and then those of the scales."""
+        """For each component and record: the byte offsets of each term's entries, and then those of the scales."""
         with records.code.loop(RUN) as k:
             record, own = records + k.times(self.owner.record_size), addresses + k.times(self.address_size)
             for line in range(0, self.owner.record_size, _LINE):
                 record.prefetch(_AHEAD + line)
             cells, negated, negative, m, e = self.owner.block_fields(record)
-            entries = [cell | ((sign ^ negative) << _SIGN_BIT) for cell, sign in zip(cells, negated, strict=True)]
             scale = (((negative << 2) | m) << 3) | e
-            offsets = [*(entry.times(2 * self.lanes) for entry in entries), scale.times(4 * _SCALE_WORDS)]
-            for number, offset in enumerate(offsets):
-                own.store(number * self.owner.lanes, offset)
+            for c in range(self.owner.components):
+                entries = [_entry(cell, sign ^ negative, c) for cell, sign in zip(cells, negated, strict=True)]
+                offsets = [*(entry.times(2 * self.lanes) for entry in entries), scale.times(4 * _SCALE_WORDS)]
+                for number, offset in enumerate(offsets):
+                    own.store(c * RUN * self.address_size + number * self.owner.lanes, offset)
 
     def _add_runs(self, addresses: Memory, tables: Memory, scales: Memory, sums: Memory) -> None:
         """Adds a run to the sums of each output of a record. Its even lanes hold the first half of them."""
-        code, outputs = tables.code, self.owner.lanes
-        with code.loop(outputs) as lane:
-            wide = self._sums_of(sums, (lane >> 1) + (lane & 1).times(outputs // 2))
-            every = if_high = if_low = wide.narrow_zero()
-            for k in range(RUN):
-                own = addresses + lane + k * self.address_size
-                *offsets, at = (own.load(n * outputs).resized(64, signed=False) for n in range(self.alphabet.terms + 1))
-                table, scale = (tables + k * self.table_size).of(8), (scales.of(8) + at).of(32)
-                entries = [(table + offset).of(16).load(0, self.lanes) for offset in offsets]
-                rounding, high, low = (
-                    scale.load(n).spread(self.lanes // 2).viewed(16) for n in (_ROUNDING, _HIGH, _LOW)
-                )
-                term = self.owner.shifted_alike(self.alphabet.weighted(entries) + rounding, scale + _SHIFT)
-                every, if_high, if_low = every + term, if_high + (term & high), if_low + (term & low)
-            wide.add([every, if_high, if_low])
+        code, outputs, components = tables.code, self.owner.lanes, self.owner.components
+        with code.loop(components) as c, code.loop(outputs) as lane:
+            output = (lane >> 1) + (lane & 1).times(outputs // 2)
+            own = addresses + c.times(RUN * self.address_size) + lane
+            self._add_run(own, tables, scales, self._sums_of(sums, output.times(components) + c))
+
+    def _add_run(self, addresses: Memory, tables: Memory, scales: Memory, wide: WideSums) -> None:
+        every = if_high = if_low = wide.narrow_zero()
+        for k in range(RUN):
+            places = range(k * self.address_size, (k + 1) * self.address_size, self.owner.lanes)
+            *offsets, scale_offset = (addresses.load(place).resized(64, signed=False) for place in places)
+            table, scale = (tables + k * self.table_size).of(8), (scales.of(8) + scale_offset).of(32)
+            entries = [(table + offset).of(16).load(0, self.lanes) for offset in offsets]
+            rounding, high, low = (scale.load(n).spread(self.lanes // 2).viewed(16) for n in (_ROUNDING, _HIGH, _LOW))
+            term = self.owner.shifted_alike(self.alphabet.weighted(entries) + rounding, scale + _SHIFT)
+            every, if_high, if_low = every + term, if_high + (term & high), if_low + (term & low)
+        wide.add([every, if_high, if_low])
 
     def _turn_sums(self, sums: Memory, outputs: Value, y: Memory, offsets: Memory) -> None:
         half = self.lanes // 2

@@ -5,8 +5,9 @@ from typing import ClassVar
 import numpy as np
 
 from icosa.backends.codegen.code import Memory, Value, joined
+from icosa.backends.kernels.across_rows import BlockFields
 from icosa.backends.kernels.maps import bit_fields
-from icosa.backends.kernels.x86 import X86Kernel, divided, low_then_high_bytes, shuffle_bytes, signed, unpacked
+from icosa.backends.kernels.x86 import Avx2Reads, divided, low_then_high_bytes, shuffle_bytes, signed, unpacked
 from icosa.ir.encodings import kernel
 from icosa.ir.types import Array
 
@@ -32,7 +33,7 @@ def _side_by_side(first: Array, second: Array) -> Array:
     return np.stack([first.reshape(-1, 2, 8), second.reshape(-1, 2, 8)], 2).reshape(-1, 32)
 
 
-class Avx2Kernel(X86Kernel):
+class Avx2Kernel(Avx2Reads):
     """A byte shuffle has 16 entries, so it picks the coset, and two conditional swaps apply its unit.
 
     A record is 32 index bytes, for g1 and g2 of 16 blocks, and 16 words of signs, mantissa and shift. A triple's then
@@ -67,18 +68,21 @@ class Avx2Kernel(X86Kernel):
         def read(index: Value, byte: int) -> list[Value]:
             return [shuffle_bytes(joined([table.of(8).load(32 * u + 16 * byte, 16)] * 2), index) for u in range(4)]
 
-        index, word = record.load(0, 32), record.of(16).load(16, 16)
-        lows, highs = (_swapped(read(index, byte), index) for byte in (0, 1))
-        entries = []  # of each component, for each term
-        for c in range(self.components):
-            v1, v2 = (unpacked(lows[c], highs[c], half) for half in (0, 1))
-            entries.append([signed(v1, word, _FIRST_SIGNS + c) if c else v1, signed(v2, word, _SECOND_SIGNS + c)])
+        thirds: list[list[Value]] = [[]] * 4  # they come first, which spills fewer registers
         if self.alphabet.terms == 3:  # a lone term fills half a vector of bytes, so it is swapped as words
             index = record.load(64, 32)
             words = [unpacked(*both, 0).viewed(8) for both in zip(read(index, 0), read(index, 1), strict=True)]
-            thirds, signs = _swapped(words, unpacked(index, index, 0)), unpacked(index, index, 1)
-            for c, own in enumerate(entries):
-                own.append(signed(thirds[c].viewed(16), signs, _SECOND_SIGNS + c))
+            by_component, signs = _swapped(words, unpacked(index, index, 0)), unpacked(index, index, 1)
+            thirds = [[signed(v3.viewed(16), signs, _SECOND_SIGNS + c)] for c, v3 in enumerate(by_component)]
+
+        index, word = record.load(0, 32), record.of(16).load(16, 16)
+        lows, highs = (_swapped(read(index, byte), index) for byte in (0, 1))
+        entries = []  # of each component, for each term
+        for c, third in enumerate(thirds):
+            v1, v2 = (unpacked(lows[c], highs[c], half) for half in (0, 1))
+            entries.append(
+                [signed(v1, word, _FIRST_SIGNS + c) if c else v1, signed(v2, word, _SECOND_SIGNS + c), *third]
+            )
 
         pairs = word.viewed(32)
         counts = ((pairs >> _SHIFT) & 15) + 16, (pairs >> (16 + _SHIFT)) & 15
@@ -90,3 +94,17 @@ class Avx2Kernel(X86Kernel):
 
     def add_if(self, condition: Value, total: Value, term: Value) -> Value:
         return total + (term & condition)
+
+    def block_fields(self, record: Memory) -> BlockFields:
+        """The first component's entries are never negated, so its signs are the terms' own."""
+        index, word = record.load(0, 32), record.of(16).load(16, 16)
+        indices, signs = [unpacked(index, index, half) for half in (0, 1)], [word & 0, word]
+        if self.alphabet.terms == 3:
+            third = record.load(64, 32)
+            indices.append(unpacked(third, third, 0))
+            signs.append(unpacked(third, third, 1))
+        axes = [((index & 15) << 2) | ((index >> 5) & 3) for index in indices]
+        negated = [(sign >> _SECOND_SIGNS) & 1 for sign in signs]
+        return BlockFields(
+            axes, negated, (word >> _NEGATIVE) & 1, (word >> _MANTISSA) & 3, self.exponent(word >> _SHIFT)
+        )

@@ -15,11 +15,10 @@ import numpy as np
 from icosa.backends.codegen.code import Memory, Value, joined
 from icosa.backends.kernels.across_rows import BlockFields
 from icosa.backends.kernels.x86 import (
-    X86Kernel,
+    Avx2Reads,
     average,
     divided,
     low_then_high_bytes,
-    shifted_alike,
     shuffle_bytes,
     signed,
     unpacked,
@@ -48,9 +47,8 @@ def _short_tables() -> list[list[list[kernel.Term]]]:
     return [kernel.real_part_terms(entries) for entries in (grids().rows, grids().columns)]
 
 
-class RealAvx2Kernel(X86Kernel):
+class RealAvx2Kernel(Avx2Reads):
     lanes, table_size = 32, 32
-    row_lanes, fewest_rows = 32, 12
     record_sizes: ClassVar[dict[int, int]] = {2: 96, 3: 128}
 
     def cells(self) -> tuple[Array, Array]:
@@ -102,9 +100,6 @@ class RealAvx2Kernel(X86Kernel):
         means = (joined([average(*half) for half in zip(unsigned[0], part, strict=True)]) for part in unsigned[1:])
         return [every, *(mean ^ odd_lanes for mean in means)]
 
-    def shifted_alike(self, vector: Value, count: Memory) -> Value:
-        return joined([shifted_alike(vector.shuffled(range(n, n + 16)), count) for n in range(0, vector.lanes, 16)])
-
     def block_fields(self, record: Memory) -> BlockFields:
         def in_lanes(vector: Value, lanes: Array) -> Value:
             return vector.shuffled(lanes.argsort()).resized(16, signed=False)
@@ -113,5 +108,5 @@ class RealAvx2Kernel(X86Kernel):
         flags = in_lanes(control, _FLAG_LANES)
         cells = [in_lanes(plane, _CELL_LANES) & 127 for plane in planes]
         signs = [in_lanes(plane, _FLAG_LANES) >> 7 for plane in planes]
-        m, e = ((flags >> _NOT_LOW) & 3) ^ 3, (flags & 15) - (self.alphabet.shifts[-1] - self.unbiased)
+        m, e = ((flags >> _NOT_LOW) & 3) ^ 3, self.exponent(flags)
         return BlockFields(cells, signs, flags >> _NEGATIVE, m, e)

@@ -8,6 +8,7 @@ import numpy as np
 from icosa.backends.codegen.code import Memory, Value
 from icosa.backends.kernels.across_rows import BlockFields
 from icosa.backends.kernels.maps import MapKernel, bit_fields
+from icosa.backends.kernels.tiled import RowTile
 from icosa.backends.kernels.x86 import X86Kernel, permute_words
 from icosa.ir.encodings import kernel
 from icosa.ir.graph import Node
@@ -27,8 +28,11 @@ class Avx512Kernel(X86Kernel):
     """
 
     lanes, table_size = 32, 4 * kernel.TABLE_SIZE
-    row_lanes, fewest_rows = 32, 24
     record_sizes: ClassVar[dict[int, int]] = {2: 80, 3: 116}
+
+    def row_tiles(self) -> list[RowTile]:
+        """A quaternion map's components share the work of decoding here, so it gains nothing."""
+        return [RowTile(lanes=32, fewest=26)] if self.components == 1 else []
 
     def pack(self, codes: Array) -> Array:
         axes, negative, opposed, m, shift = kernel.decode(codes, self.alphabet)
@@ -79,6 +83,9 @@ class NarrowAvx512Kernel(Avx512Kernel):
 
     table_size = kernel.TABLE_SIZE
     record_sizes: ClassVar[dict[int, int]] = {2: 84, 3: 120}
+
+    def row_tiles(self) -> list[RowTile]:
+        return []
 
     def regroup(self) -> None:
         """A code carries its lane's component above its own bits."""

@@ -89,7 +89,6 @@ class MapKernel(ABC):
     accumulates: ClassVar[bool] = False  # whether the result must start at zero
     scratch_size = 0  # words of working memory for one tile
     tile_rows = 1  # the most rows that it wants in a tile
-    fewest_rows = 1  # a tile with fewer rows is computed row by row
     parts = 1  # how many threads can share one row
 
     def __init__(self, node: Node) -> None:

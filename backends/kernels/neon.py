@@ -8,7 +8,7 @@ from icosa.backends.codegen.code import Memory, Value
 from icosa.backends.codegen.machine import Machine
 from icosa.backends.kernels.across_rows import BlockFields
 from icosa.backends.kernels.maps import bit_fields
-from icosa.backends.kernels.tiled import TiledKernel
+from icosa.backends.kernels.tiled import RowTile, TiledKernel
 from icosa.ir.encodings import kernel
 from icosa.ir.types import Array
 
@@ -29,8 +29,10 @@ class NeonKernel(TiledKernel):
     """Each component has its own table. A record has a byte for each term, and one for the rest, of 8 blocks."""
 
     lanes, table_size = 8, 4 * kernel.TABLE_SIZE
-    row_lanes, fewest_rows = 16, 8
     record_sizes: ClassVar[dict[int, int]] = {2: 24, 3: 32}
+
+    def row_tiles(self) -> list[RowTile]:
+        return [RowTile(lanes=16, fewest=9)]
 
     def pack(self, codes: Array) -> Array:
         axes, negative, opposed, m, shift = kernel.decode(codes, self.alphabet)

@@ -5,14 +5,15 @@
             for each vector of outputs:  add 8 terms in 16 bits, then widen into the result
 
 A table is built from three planes, which hold every input times 1/2, phi/2 and 1/(2 phi). Each instruction set's
-subclass says how to read one. Many rows of a real map go to across_rows.py, which reads the same weights.
+subclass says how to read one. Many rows on a static route go to across_rows.py, which reads the same weights.
 """
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -21,7 +22,6 @@ from icosa.backends.codegen.machine import Machine
 from icosa.backends.kernels.across_rows import AcrossRows, BlockFields, Groups, Rows
 from icosa.backends.kernels.maps import AddConstant, MapKernel, Row, Tile, divided_up, rounded_up
 from icosa.backends.kernels.wide_sums import WideSums
-from icosa.geometry.icosian import icosians
 from icosa.geometry.icosian.snap import row_slices
 from icosa.ir.encodings import kernel
 from icosa.ir.encodings.kernel import RUN, Term
@@ -34,6 +34,11 @@ _AHEAD = 5120  # how many bytes ahead the weights are prefetched
 _LINE = 64
 
 
+class RowTile(NamedTuple):
+    lanes: int  # the rows that are computed at once
+    fewest: int  # fewer rows are done sooner in a smaller tile, or one by one
+
+
 def _distance(first: Memory, second: Memory) -> Value:
     """The bytes from one address to another."""
     code = first.code
@@ -43,7 +48,6 @@ def _distance(first: Memory, second: Memory) -> Value:
 
 class TiledKernel(MapKernel):
     lanes: ClassVar[int]  # outputs in a vector, one to a 16-bit lane
-    row_lanes: ClassVar[int]  # rows in a vector, for a real map
     table_size: ClassVar[int]  # 16-bit words
     record_sizes: ClassVar[dict[int, int]]  # bytes of weights for one vector and one input, by the terms in a block
 
@@ -63,13 +67,17 @@ class TiledKernel(MapKernel):
     def terms(self, record: Memory, table: Memory) -> tuple[list[Value], Value, Value]:
         """Each component's term before the mantissa, and the mantissa's high and low bit as conditions."""
 
+    @abstractmethod
     def block_fields(self, record: Memory) -> BlockFields:
-        """What a record holds. Only a kernel that serves real maps needs this."""
-        raise NotImplementedError
+        """What a record holds, for the kernel that has rows in its lanes."""
+
+    @abstractmethod
+    def row_tiles(self) -> list[RowTile]:
+        """The sizes in which that kernel is worth using, from the largest."""
 
     def cells(self) -> tuple[Array, Array]:
         """The number by which a record names each axis and then zero, and whether that stands for the axis negated."""
-        return np.arange(icosians.AXES + 1), np.zeros(icosians.AXES + 1, bool)
+        return np.arange(kernel.TABLE_SIZE), np.zeros(kernel.TABLE_SIZE, bool)
 
     def divided(self, product: Value, shift: Value) -> Value:
         """`product / 2^shift`, with this op's rounding."""
@@ -95,10 +103,12 @@ class TiledKernel(MapKernel):
         self.plane_size = rounded_up(self.blocks + 1, 4) * _PLANE
         tables_and_planes = RUN * self.table_size + 3 * self.plane_size
         self.scratch_size = tables_and_planes // 2 + self.route.shape[1] + RUN  # the rest is a dynamic route's offsets
-        self.across_rows: AcrossRows | None = None
-        if self.static and node.attributes["components"] == 1 and rows >= self.fewest_rows:
-            self.across_rows, self.tile_rows = AcrossRows(self), self.row_lanes
-            self.scratch_size = max(self.scratch_size, self.across_rows.scratch_size(self.blocks, self.width))
+        self.across_rows = [
+            (tile, AcrossRows(self, tile.lanes)) for tile in self.row_tiles() if self.static and rows >= tile.fewest
+        ]
+        for tile, across in self.across_rows:
+            self.tile_rows = max(self.tile_rows, tile.lanes)
+            self.scratch_size = max(self.scratch_size, across.scratch_size)
 
     def regroup(self) -> None:
         self.merge_groups(self.lanes, self.lanes)
@@ -180,26 +190,29 @@ class TiledKernel(MapKernel):
         if len(tile.rows) == 1:
             self._emit_row(machine, groups, replace(first, y=first.y + start), tile.scratch)
             return
-        assert self.across_rows
         x_stride, y_stride = _distance(first.x, tile.rows[1].x), _distance(first.y, tile.rows[1].y)
-        count, done = code.index(tile.count or len(tile.rows)), Variable(code.index(0))
+        left = Variable(code.index(tile.count or len(tile.rows)))
         x_at, y_at = Variable(code.index(0)), Variable(start << 2)  # in bytes
 
-        def next_row(rows: int) -> Row:
-            done.advance(rows)
-            x, y = (
-                first.x.of(8) + x_at.advance(x_stride.times(rows)),
-                first.y.of(8) + y_at.advance(y_stride.times(rows)),
-            )
-            return Row(x.of(32), first.route, y.of(32))
+        @contextmanager
+        def turns(size: RowTile) -> Iterator[tuple[Row, Value]]:
+            """Loops for as long as enough rows are left. Gives a turn's first row, and how many it has."""
+            with code.loop(left.value - (size.fewest - 1), size.lanes):
+                x = first.x.of(8) + x_at.advance(x_stride.times(size.lanes))
+                y = first.y.of(8) + y_at.advance(y_stride.times(size.lanes))
+                yield Row(x.of(32), first.route, y.of(32)), left.advance(-size.lanes).minimum(size.lanes)
 
-        if tile.count or len(tile.rows) >= self.fewest_rows:
-            with code.loop(count - (self.fewest_rows - 1), self.row_lanes) as row:
-                rows = Rows(code.index(self.blocks), (count - row).minimum(self.row_lanes), x_stride, y_stride)
-                self.across_rows.emit(constant, groups, next_row(self.row_lanes), rows, tile.scratch)
-        if tile.count or len(tile.rows) < self.fewest_rows:
-            with code.loop(count, 1, done.value):
-                self._emit_row(machine, groups, next_row(1), tile.scratch)
+        known = len(tile.rows)  # the rows that are left, unless `count` gives them
+        for size, across in self.across_rows:
+            if tile.count or known >= size.fewest:
+                with turns(size) as (row, count):
+                    across.emit(
+                        constant, groups, row, Rows(code.index(self.blocks), count, x_stride, y_stride), tile.scratch
+                    )
+                known -= rounded_up(known - (size.fewest - 1), size.lanes)
+        if tile.count or known > 0:
+            with turns(RowTile(1, 1)) as (row, _):
+                self._emit_row(machine, groups, row, tile.scratch)
 
     def _emit_row(self, machine: Machine, groups: Groups, row: Row, scratch: Memory) -> None:
         tables = scratch.of(16)

@@ -4,7 +4,7 @@ import numpy as np
 
 from icosa.backends.codegen.code import Code, Memory, Value, joined
 from icosa.backends.codegen.machine import Machine
-from icosa.backends.kernels.tiled import TiledKernel
+from icosa.backends.kernels.tiled import RowTile, TiledKernel
 
 
 def _instruction(name: str, first: Value, *rest: Value | Memory) -> Value:
@@ -18,11 +18,6 @@ def shuffle_bytes(table: Value, index: Value) -> Value:
 def permute_words(low: Value, high: Value, index: Value) -> Value:
     """Reads two AVX-512 registers as one table of 64 words."""
     return _instruction("avx512.vpermi2var.hi.512", low, index, high)
-
-
-def shifted_alike(value: Value, count: Memory) -> Value:
-    """Shifts 16 words right by a count of 64 bits, which the instruction reads from memory."""
-    return _instruction("avx2.psra.w", value, count.of(16).load(0, 8))
 
 
 def average(first: Value, second: Value) -> Value:
@@ -80,3 +75,19 @@ class X86Kernel(TiledKernel):
     def plane_lookup(self, plane: Memory, order: list[int]) -> Value:
         index = self.byte_order(plane.code, order)
         return shuffle_bytes(joined([plane.load(0, 8)] * (len(order) // 8)).viewed(8), index).viewed(16)
+
+
+class Avx2Reads(X86Kernel):
+    """What the AVX2 kernels for real and quaternion maps share."""
+
+    def row_tiles(self) -> list[RowTile]:
+        return [RowTile(lanes=32, fewest=22), RowTile(lanes=16, fewest=9)]
+
+    def shifted_alike(self, vector: Value, count: Memory) -> Value:
+        """The instruction takes its count from memory as it is, where LLVM would first clear the upper bits."""
+        registers = (vector.shuffled(range(start, start + 16)) for start in range(0, vector.lanes, 16))
+        return joined([_instruction("avx2.psra.w", register, count.of(16).load(0, 8)) for register in registers])
+
+    def exponent(self, count: Value) -> Value:
+        """A block's e, from a word whose low four bits are its count for `divided`."""
+        return (count & 15) - (self.alphabet.shifts[-1] - self.unbiased)

@@ -16,14 +16,14 @@ from icosa.ir.types import F32
 
 
 def _as_served(node: Node) -> Node:
-    """A float map as one that a kernel can lay out. A layout depends only on the route and on which blocks are zero."""
+    """A float map as one of pairs. A kernel's layout depends only on the route and on which blocks are zero."""
     if node.dtype != F32:
         return node
     x, weights, route = node.inputs
     is_live = np.ones(weights.shape[:2], bool) if weights.data is None else weights.array.any(-1)
-    zero = np.uint32(encodings.DEFAULT.zero_block)
-    codes = constant(np.where(is_live, ~zero, zero), dtype=encodings.DEFAULT.dtype)
-    return replace(node, op=encodings.DEFAULT.products["integer"].op, inputs=(x, codes, route))
+    zero = np.uint32(encodings.PAIR.zero_block)
+    codes = constant(np.where(is_live, ~zero, zero), dtype=encodings.PAIR.dtype)
+    return replace(node, op=encodings.PAIR.products["integer"].op, inputs=(x, codes, route))
 
 
 def _map_bytes(program: Program, family: str) -> int:

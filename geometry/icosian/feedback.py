@@ -1,8 +1,7 @@
 """The calibrated snap: it keeps a map's outputs close on typical inputs, and not its weights one by one.
 
-The weights are first refitted to make up for the errors of earlier maps. Blocks are then snapped in turn, and each
-one's error is passed to those that remain, as GPTQ does. Each is snapped again, given all the others. That is tried at
-several scales for each output, and the best is kept.
+Blocks are snapped in turn, and each one's error is passed to those that remain, as GPTQ does. Each is snapped again,
+given all the others. That is tried at several scales for each output, and the best is kept.
 """
 
 from typing import Any
@@ -10,44 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from icosa.geometry.icosian import icosians
 from icosa.geometry.icosian.alphabet import MAX_SHIFT, ZERO, Alphabet
 from icosa.geometry.icosian.snap import GAIN_BITS, MapBuilder, Snap, SnappedMap, normalised, row_slices
 
 type Array = NDArray[Any]
 _PANEL = 16  # blocks whose errors are passed on in one matrix product
-_DAMPING = 0.01
 _SLICE_BLOCKS = 1 << 20  # blocks that are worked on at once, counting each scale that is tried
 _TINY = 60  # the `e` of a zero block
-
-
-def _in_weights(a: Array, b: Array, components: int) -> Array:
-    """For inputs `[g, rows, 4f]`, the form in two outputs' weights that sums the products of those outputs."""
-    groups, _, size = a.shape
-    moments = (a.mT @ b).astype(np.float64).reshape(groups, size // 4, 4, size // 4, 4)
-    form = np.zeros_like(moments)
-    for c in range(components):  # component c of an output weights input u ^ c by +-q[u]
-        order, signs = np.arange(4) ^ c, icosians.SIGNS[c]
-        form += moments[:, :, order][..., order] * (signs[:, None, None] * signs)
-    return np.asarray(form.reshape(groups, size, size))
-
-
-def least_squares(weights: Array, trained: Array, served: Array, components: int) -> tuple[Array, Array]:
-    """The weights that best give the trained outputs from the `served` inputs, and the Hessian of that error.
-
-    Inputs are `[g, rows, 4f]`. The Hessian is drawn towards the identity, and more so the fewer rows there are, so
-    that it fits no accident of the data. Blocks that were zero stay zero.
-    """
-    groups, rows, size = served.shape
-    hessian = _in_weights(served, served, components)
-    mean = np.trace(hessian, axis1=1, axis2=2)[:, None, None] / size
-    mean[mean == 0] = 1
-    hessian = hessian / mean + (_DAMPING + size / (4 * rows * components)) * np.eye(size)
-    if served is trained:
-        return weights, hessian
-    pull = _in_weights(served, trained - served, components) / mean @ weights.reshape(groups, -1, size).mT
-    change = np.linalg.solve(hessian, pull).mT.reshape(weights.shape)
-    return (weights + change * weights.any(-1, keepdims=True)).astype(np.float32), hessian
 
 
 class _Grid:

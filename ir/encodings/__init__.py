@@ -7,7 +7,7 @@ from icosa.geometry.icosian.snap import SnappedMap, SnappedTriples
 from icosa.ir.encodings import cayley, kernel
 from icosa.ir.encodings.encoding import Encoding
 
-__all__ = ["DEFAULT", "ENCODINGS", "PAIR", "TRIPLE", "encoding_of"]
+__all__ = ["ENCODINGS", "PAIR", "TRIPLE", "encoding_of"]
 
 PAIR = Encoding(
     "pair",
@@ -17,7 +17,6 @@ PAIR = Encoding(
 )
 TRIPLE = Encoding("triple", "triple", SnappedTriples, {"integer": kernel.TRIPLE_MAP, "rounded": kernel.TRIPLE_MAP})
 ENCODINGS = {encoding.dtype: encoding for encoding in (PAIR, TRIPLE)}
-DEFAULT: Encoding = PAIR  # what the compiler snaps to
 
 
 def encoding_of(snapped: SnappedMap) -> Encoding:

@@ -20,6 +20,7 @@ import numpy as np
 
 from icosa.geometry.icosian import icosians
 from icosa.geometry.icosian.alphabet import MAX_SHIFT, PAIRS, TRIPLES, Alphabet
+from icosa.geometry.icosian.snap import row_slices
 from icosa.ir.encodings import mantissa
 from icosa.ir.encodings.encoding import Array, Product
 
@@ -106,18 +107,25 @@ def _products(x: Array, unbiased: bool = False) -> Array:
     return np.asarray(table[..., a ^ c] * COMPONENT_SIGNS[c, a & 3].astype(np.int32))
 
 
+def _signs(is_negative: Array) -> Array:
+    return np.asarray(1 - 2 * is_negative.view(np.int8))
+
+
 def icosian_map(
     x: Array, codes: Array, columns: Array, components: int, alphabet: Alphabet = PAIRS, unbiased: bool = False
 ) -> Array:
     """One row: `x [blocks, 4]` and `codes [outputs, fan_in]`, where code `[j, k]` reads block `columns[j, k]`."""
-    axes, negative, opposed, m, shift = decode(codes, alphabet)
-    products = _products(x, unbiased).reshape(-1, 4)[:, :components]
-    first, *later = (products.take(columns * TABLE_SIZE + axis, axis=0) for axis in axes)
-    signed = [np.where(differs[..., None], -v, v) for v, differs in zip(later, opposed, strict=True)]
-    shift = shift[..., None].astype(np.int32)
-    terms = (alphabet.weighted([first, *signed]) + (int(unbiased) << (shift - 1))) >> shift
-    factors = np.where(negative, -1, 1) * mantissa.factor(m.astype(np.int64))
-    return np.asarray(factors[:, None] @ terms).reshape(-1)
+    products = np.ascontiguousarray(_products(x, unbiased).reshape(-1, 4)[:, :components])
+    tables = np.broadcast_to(columns * TABLE_SIZE, codes.shape)
+    sums = np.empty((len(codes), 1, components), np.int64)
+    for outputs in row_slices(*codes.shape):
+        axes, negative, opposed, m, shift = decode(codes[outputs], alphabet)
+        first, *later = (products.take(tables[outputs] + axis, axis=0) for axis in axes)
+        signed = [v * _signs(differs)[..., None] for v, differs in zip(later, opposed, strict=True)]
+        shift = shift[..., None].astype(np.int32)
+        terms = (alphabet.weighted([first, *signed]) + (int(unbiased) << (shift - 1))) >> shift
+        sums[outputs] = (_signs(negative) * mantissa.factor(m.astype(np.int64)))[:, None] @ terms
+    return sums.reshape(-1)
 
 
 def _product(op: str, alphabet: Alphabet, input_limit: int, unbiased: bool) -> Product:

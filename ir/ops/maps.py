@@ -41,7 +41,8 @@ def _map_meaning(one_row: Callable[[Array, Array, Array, int], Array]) -> Callab
     def meaning(x: Array, weights: Array, routes: Array, route: str, components: int, **_: Any) -> Array:
         blocks = x.reshape(len(x), x.shape[1], -1, 4)
         if route == "static":
-            columns = routes[0].repeat(weights.shape[1] // routes.shape[1], 0)
+            groups = routes.shape[1]
+            columns = routes[0].repeat(weights.shape[1] // groups if groups > 1 else 1, 0)
             return np.array([[one_row(row, weights[0], columns, components) for row in rows] for rows in blocks])
         columns = np.arange(routes.shape[2])[None]
         samples = zip(*per_sample([blocks, routes]), strict=True)

@@ -22,7 +22,7 @@ def one_map(folder, matrix, rows=1):
     """The model and the artifact of a product with `matrix`."""
     g = Graph()
     model = g.save(folder / "m.onnx", g.MatMul(g.input("x", rows, len(matrix)), matrix))
-    return model, served(folder / "m.icosa", model)
+    return model, served(folder / "m.icosa", model, precision="pair")
 
 
 def kernel_of(artifact, target):
@@ -31,13 +31,13 @@ def kernel_of(artifact, target):
 
 
 @needs_avx2
-@pytest.mark.parametrize(("rows", "threads"), [(11, 1), (40, 1), (50, 1), (70, 2)])
+@pytest.mark.parametrize(("rows", "threads"), [(8, 1), (52, 1), (70, 2)])
 def test_rows_that_fill_no_tile_give_the_same_bits(tmp_path, monkeypatch, rng, rows, threads):
     _, artifact = one_map(tmp_path, rng.normal(size=(44, 21)), rows)
     monkeypatch.setenv("ICOSA_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(host, "SHARED_BLOCKS", 1)
     monkeypatch.setattr(targets, "HELPED_BLOCKS", 1)
-    assert (kernel_of(artifact, AVX2).tile_rows > 1) == (rows > 11)
+    assert (kernel_of(artifact, AVX2).tile_rows > 1) == (rows > 8)
     assert targets.build(Artifact.load(artifact).program, AVX2, threads).helped == (threads > 1)
     feeds = {"x": rng.normal(size=(1, rows, 44))}
     found = icosa.load(artifact, threads=threads, target=AVX2.name).run(feeds, raw=True)

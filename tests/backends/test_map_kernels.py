@@ -26,7 +26,8 @@ CASES = [
 ]
 MANY_ROWS = [  # each fills a tile on every target, and leaves rows over
     Case(components=1, outputs=134, fan_in=21, groups=2, rows=59),
-    Case(components=1, outputs=40, fan_in=9, groups=1, rows=34, encoding=PAIR, product="integer"),
+    Case(components=1, outputs=40, fan_in=9, groups=1, rows=43, encoding=PAIR, product="integer"),
+    Case(components=4, outputs=40, fan_in=9, groups=2, rows=13),
 ]
 
 

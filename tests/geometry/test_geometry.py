@@ -84,16 +84,13 @@ def test_feedback_lowers_the_error_of_outputs_on_new_inputs(components):
         change = (snapped.values() - weights).reshape(2, 12, 1, 20, 4)
         return np.linalg.norm(icosians.hamilton(change, unseen.reshape(2, 1, -1, 20, 4)).sum(3)[..., :components])
 
-    calibrated = feedback.snap_with_feedback(*feedback.least_squares(weights, seen, seen, components), snap.Snap())
+    slopes = icosians.hamilton(np.eye(4), seen.reshape(2, -1, 20, 1, 4))[..., :components]  # of outputs, by weight
+    slopes = np.moveaxis(slopes, -1, 2).reshape(2, -1, 80)
+    hessian = slopes.mT @ slopes
+    damping = 0.01 * np.trace(hessian[0]) / 80 * np.eye(80)
+    calibrated = feedback.snap_with_feedback(weights, hessian + damping, snap.Snap())
     assert error(calibrated) < 0.6 * error(snap.snap_map(weights))
     assert not calibrated.values()[:, 3].any()
-
-
-def test_refitting_makes_up_for_inputs_that_arrive_changed():
-    rng = np.random.default_rng(3)
-    weights, trained = rng.normal(size=(6, 5, 4)), rng.normal(size=(1, 5000, 20))
-    refitted, _ = feedback.least_squares(weights, trained, 0.8 * trained, 4)
-    assert np.allclose(refitted, weights / 0.8, rtol=0.01, atol=0.01)
 
 
 def test_points_of_the_alphabet_snap_to_themselves():
