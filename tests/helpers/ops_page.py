@@ -14,6 +14,8 @@ from itertools import chain
 import numpy as np
 import onnx
 from onnx import helper
+from onnx.reference import ReferenceEvaluator
+from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernelError
 from op_cases import node_cases, run_onnx_runtime
 from own_op_cases import own_cases, quantiser_cases
 
@@ -75,10 +77,14 @@ def typed(model):
 
 
 def is_right(case, outputs):
-    """An older version may mean something else, and then ONNX Runtime says what."""
+    """Another version may mean something else. Then ONNX Runtime says what, or ONNX's evaluator where it cannot."""
     if case.is_matched_by(outputs):
         return True
-    return replace(case, outputs=run_onnx_runtime(case.model, case.inputs)).is_matched_by(outputs)
+    try:
+        expected = run_onnx_runtime(case.model, case.inputs)
+    except NoKernelError:
+        expected = ReferenceEvaluator(case.model).run(None, case.inputs)
+    return replace(case, outputs=expected).is_matched_by(outputs)
 
 
 def reason(message):
