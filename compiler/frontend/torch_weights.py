@@ -19,6 +19,6 @@ def detach_weights(model: onnx_ir.Model) -> tuple[onnx.ModelProto, dict[str, Arr
         if tensor is not None and tensor.dtype == onnx_ir.DataType.FLOAT and tensor.size > _BESIDE_ELEMENTS:
             arrays[name] = tensor.numpy()
             value.const_value = onnx_ir.ExternalTensor(
-                "memory", 0, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=name
+                "memory", 0, tensor.nbytes, tensor.dtype, shape=onnx_ir.Shape(arrays[name].shape), name=name
             )
     return onnx_ir.to_proto(model), arrays

@@ -181,11 +181,17 @@ class _Checker:
             for measure, error in _errors(before[name], after[name], kind).items()
         }
 
+    def _noisy_runs(self, rows: Rows) -> list[Arrays]:
+        """They are further streams of one run, which reads the weights once."""
+        outputs = self.noisy.run(_only(rows, np.tile(np.arange(rows.streams), _NOISY_RUNS)))
+        parts = np.arange(_NOISY_RUNS * rows.streams).reshape(_NOISY_RUNS, -1)
+        return [{name: x[:, streams] for name, x in outputs.items()} for streams in parts]
+
     def findings(self, rows: Rows, expected: Arrays, errors: Mapping[str, _Errors]) -> Iterator[Finding]:
         """Reports errors that rounding cannot explain. `errors` is keyed by what was compared with the float model."""
         if all(error <= TOLERANCE for part in errors.values() for error in part.values()):
             return
-        noisy = [self.errors(expected, self.noisy.run(rows)) for _ in range(_NOISY_RUNS)]
+        noisy = [self.errors(expected, outputs) for outputs in self._noisy_runs(rows)]
         allowed = {key: TOLERANCE + 2 * max(run[key] for run in noisy) for key in noisy[0]}
         for what, part in errors.items():
             over = {key[0]: key for key in part if part[key] > allowed[key]}  # one for each output

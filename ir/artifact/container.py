@@ -82,23 +82,25 @@ class Artifact:
     def text(self) -> str:
         return print_program(self.program)
 
-    @cached_property
-    def tensors(self) -> dict[str, Array]:
-        return {f"@{name}": pack(node) for name, node in external_constants(self.program).items()}
+    def _tensors(self) -> Iterator[tuple[str, Array]]:
+        """Each constant as it is stored, in the order of their names. They are packed one at a time."""
+        for name, node in sorted(external_constants(self.program).items()):
+            yield f"@{name}", pack(node)
 
     @cached_property
     def program_hash(self) -> str:
         """Identifies what is computed, whatever the manifest says."""
         digest = hashlib.sha256(self.text.encode())
-        for _, tensor in sorted(self.tensors.items()):
+        for _, tensor in self._tensors():
             digest.update(tensor.data)
         return digest.hexdigest()
 
     def to_bytes(self) -> bytes:
         header = {"checksum": _UNSIGNED, "format": FORMAT, "manifest": self.manifest}
-        bundle, others = bundled(self.tensors)
+        bundle, others = bundled(dict(self._tensors()))
         tensors = others | self.extras | {_TEXT: deflated(self.text.encode()), _BUNDLE: bundle}
         content = safetensors.numpy.save(tensors, {"icosa": json.dumps(header, allow_nan=False)})
+        del tensors, others  # joining copies the content once more
         start = content.index(_UNSIGNED.encode())
         view = memoryview(content)
         return b"".join([view[:start], _checksum(content, (start, start + 64)), view[start + 64 :]])
@@ -162,10 +164,9 @@ class _Stored(Artifact):
     def _stored_tensors(self) -> dict[str, Array]:
         return self._unbundled if self._bundle is None else self._unbundled | unbundled(self._bundle)
 
-    @cached_property
-    def tensors(self) -> dict[str, Array]:
+    def _tensors(self) -> Iterator[tuple[str, Array]]:
         with self._explained():
-            return self._stored_tensors if self.stored_format == FORMAT else super().tensors
+            return iter(sorted(self._stored_tensors.items())) if self.stored_format == FORMAT else super()._tensors()
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

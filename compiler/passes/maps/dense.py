@@ -125,7 +125,7 @@ def dense_map(node: Node, linear: Linear, exact_terms: int) -> Rewrite | None:
     reads, inputs = Reads(linear, row_starts, columns, has_rows=True), len(positions[1])
     if len(columns) < inputs:  # weights that meet the same element must be added
         return None
-    stored = finite_values(weights)[0] if on_left else finite_values(weights)[0].T
+    stored: Array = finite_values(weights)[0] if on_left else finite_values(weights)[0].T
 
     def matrix() -> Array:
         """The weights as `[outputs, inputs]`, with the inputs in the source's order."""
@@ -137,11 +137,11 @@ def dense_map(node: Node, linear: Linear, exact_terms: int) -> Rewrite | None:
     outputs, fan_in = len(stored), math.ceil(inputs / 4)
     blocks = remade_constant(lambda: _blocks(matrix()), Type(F32, (outputs, fan_in, 4)), linear.name)
     route = constant(np.arange(fan_in)[None], f"{linear.name}.route")
-    result_axes = (np.arange(outputs), row * outputs) if on_left else (row * outputs, np.arange(outputs))
+    starts, offsets = (np.arange(outputs), row * outputs) if on_left else (row * outputs, np.arange(outputs))
 
     def apply(source: Node) -> Node:
         x = _input_blocks(source, reads)
         y = make_map(x, blocks, route, components=1, channels=channels, terms=inputs, masked=False)
-        return read_grid(y, *result_axes, node.shape)
+        return read_grid(y, starts, offsets, node.shape)
 
     return Rewrite([linear.source], apply)
