@@ -22,12 +22,14 @@ _NO_LIMIT = 1 << 24  # transformers writes a far larger length where there is no
 def _download(name: str) -> Path:
     try:
         from huggingface_hub import snapshot_download
+        from huggingface_hub.utils.tqdm import disable_progress_bars
     except ImportError:
         raise IcosaError(f"{HUB}{name} needs a package that is missing: pip install 'icosa[hf]'") from None
     try:
-        folder = Path(snapshot_download(name, allow_patterns=list(_FILES)))
-        if not (folder / TOKENIZER).is_file():
-            snapshot_download(name, allow_patterns=[*_VOCABULARIES, "merges.txt", "added_tokens.json"])
+        with disable_progress_bars():
+            folder = Path(snapshot_download(name, allow_patterns=list(_FILES)))
+            if not (folder / TOKENIZER).is_file():
+                snapshot_download(name, allow_patterns=[*_VOCABULARIES, "merges.txt", "added_tokens.json"])
     except Exception as error:  # the hub's errors share no base class
         raise IcosaError(f"cannot download {name}: {first_line(error)}") from None
     return folder
