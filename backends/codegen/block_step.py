@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from icosa.backends.codegen import nvptx
 from icosa.backends.codegen.code import Memory, Value, Variable
-from icosa.backends.codegen.step import Plan, StepEmitter
+from icosa.backends.codegen.places import Plan
+from icosa.backends.codegen.step import StepEmitter
 from icosa.backends.schedule.arena import words
 from icosa.backends.schedule.steps import Task
 from icosa.backends.schedule.vectors import Constant, Reduction, Vector
@@ -86,8 +87,8 @@ class BlockEmitter(StepEmitter):
 
     def _spans(self, vectors: Iterable[Vector]) -> list[_Span]:
         """Of those that lie in memory that can change."""
-        places = ((x, *self._place(x)) for x in vectors if not isinstance(x, Constant) and not x.in_register)
-        return [_Span(memory, start, start + words(x)) for x, memory, start in places]
+        places = ((x, self.plan.place(x)) for x in vectors if not isinstance(x, Constant) and not x.in_register)
+        return [_Span(place.memory, place.start, place.start + words(x)) for x, place in places]
 
     def _step(self, step: Task) -> None:
         self._unrolled = self._turns(step) > 0

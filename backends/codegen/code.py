@@ -366,12 +366,16 @@ class Constants:
         self._offsets: dict[bytes, int] = {}
         self._size = 0
 
-    def add(self, base: Memory, array: Array) -> Memory:
+    def offset(self, array: Array) -> int:
+        """Stores the array, unless it is there already, and gives its place in bytes."""
         content = np.ascontiguousarray(array).tobytes()
         content += bytes(-len(content) % ALIGNMENT)
         if content not in self._offsets:
             self._offsets[content], self._size = self._size, self._size + len(content)
-        return replace(base.of(8) + self._offsets[content], bits=8 * array.itemsize, read_only=True)
+        return self._offsets[content]
+
+    def add(self, base: Memory, array: Array) -> Memory:
+        return replace(base.of(8) + self.offset(array), bits=8 * array.itemsize, read_only=True)
 
     def content(self) -> bytes:
         return b"".join(self._offsets) or bytes(ALIGNMENT)

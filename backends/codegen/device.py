@@ -19,7 +19,8 @@ from icosa.backends.codegen import entry
 from icosa.backends.codegen.block_step import BlockEmitter
 from icosa.backends.codegen.code import Code, Isa, Memory, Value
 from icosa.backends.codegen.nvptx import THREADS, Block, Grid, register
-from icosa.backends.codegen.step import Plan, StepEmitter
+from icosa.backends.codegen.places import Plan
+from icosa.backends.codegen.step import StepEmitter
 from icosa.backends.kernels import block_kernel
 from icosa.backends.runtime.binary import Launch
 from icosa.backends.schedule.steps import Task

@@ -12,7 +12,8 @@ from typing import Any
 from icosa.backends.codegen import boundary, selection
 from icosa.backends.codegen.code import Code, Isa, Memory, Value, Variable
 from icosa.backends.codegen.machine import Machine
-from icosa.backends.codegen.step import Plan, StepEmitter
+from icosa.backends.codegen.places import Plan
+from icosa.backends.codegen.step import StepEmitter
 from icosa.backends.runtime.engine import INVALID, RANDOM, UNDECIDED, Mode, next_random
 from icosa.ir.ports import EXPONENT
 

@@ -67,8 +67,8 @@ class Warp(Machine):
         Unless `lanes` is 1, the body must not branch, nor read what it writes.
         """
         code, in_flight = self.code, lanes or IN_FLIGHT
-        if isinstance(size, Value):
-            with code.loop(size, self.threads, self.thread) as position:
+        if isinstance(size, Value):  # a warp is a vector here, so its threads stay together
+            with code.loop((size + (WARP - 1)) & -WARP, self.threads, self.thread) as position:
                 body(position, 1)
             return
 
@@ -238,7 +238,8 @@ class Grid(Block):
         """The end of the launch is the barrier."""
 
     def sweep(self, size: Size, body: Body, lanes: int | None = None) -> None:
-        with self.code.loop(size, *self._threads(_LIVE_THREADS if isinstance(size, Value) else size)) as position:
+        stop, wanted = ((size + (WARP - 1)) & -WARP, _LIVE_THREADS) if isinstance(size, Value) else (size, size)
+        with self.code.loop(stop, *self._threads(wanted)) as position:
             body(position, 1)
 
     @contextmanager

@@ -1,32 +1,26 @@
 """Emits one step of a scheduled program."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from functools import cached_property
-
-import numpy as np
+from dataclasses import replace
 
 from icosa.backends.codegen import addresses, attention, primitives, selection
 from icosa.backends.codegen.addresses import Addresses
-from icosa.backends.codegen.code import Constants, Memory, Value, joined
+from icosa.backends.codegen.code import Memory, Value, joined
 from icosa.backends.codegen.contraction import contract
 from icosa.backends.codegen.machine import Machine, Size
+from icosa.backends.codegen.places import CONSTANTS, Place, Plan
 from icosa.backends.kernels.maps import Row, Tile
-from icosa.backends.runtime.engine import Records
-from icosa.backends.schedule.arena import Arena
-from icosa.backends.schedule.steps import Schedule, Task
+from icosa.backends.schedule.steps import Task
 from icosa.backends.schedule.vectors import (
     CacheProduct,
     Constant,
     Contraction,
-    Field,
     LoopEnd,
     Map,
     Pointwise,
     Reduction,
-    Store,
     TableRead,
     TopK,
     Turn,
@@ -34,24 +28,10 @@ from icosa.backends.schedule.vectors import (
     Vector,
 )
 from icosa.backends.schedule.views import View
-from icosa.ir.artifact.container import narrowest
 from icosa.ir.strided import Strided
 from icosa.ir.types import Array
 
 type Values = Mapping[Vector, Value]  # of the vectors that have been computed at one position of a loop
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What every function of one program shares."""
-
-    schedule: Schedule
-    records: Records
-    constants: Constants = field(default_factory=Constants)
-
-    @cached_property
-    def arena(self) -> Arena:
-        return Arena(self.schedule.steps)
 
 
 class StepEmitter:
@@ -91,7 +71,7 @@ class StepEmitter:
             case Updated():
                 self._update(step, vector)
             case Turn():
-                count = self._scalar(vector.operands[0])
+                count = self.scalar(vector.operands[0])
                 self.barrier()
                 self.registers[vector] = self._open_loop.enter_context(self.code.loop(count)).resized(32)
             case LoopEnd():
@@ -100,29 +80,24 @@ class StepEmitter:
             case _:
                 self._loop(step)
 
+    def _address[T](self, find: Callable[[Plan, T], Place], part: T) -> Memory:
+        place = find(self.plan, part)
+        if place.memory == CONSTANTS:
+            start = self.memories[CONSTANTS].of(8) + place.start * place.bits // 8
+            return replace(start, bits=place.bits, read_only=True)
+        return self.memories[place.memory] + place.start
+
     def _constant(self, array: Array) -> Memory:
-        return self.plan.constants.add(self.memories["constants"], array)
+        return self._address(Plan.constant, array)
+
+    def _memory(self, vector: Vector) -> Memory:
+        return self._address(Plan.place, vector)
+
+    def _narrow_memory(self, vector: Vector) -> Memory:
+        return self._address(Plan.narrow_place, vector)
 
     def field(self, record: str, name: str) -> Memory:
         return self.memories[record] + int(getattr(self.records, record).fields[name].start)
-
-    def _place(self, vector: Vector) -> tuple[str, int]:
-        """Which of the memories holds a vector that is not constant, and the word at which it starts."""
-        home, start = vector.home, vector.start if isinstance(vector, Store) else 0
-        if isinstance(home, Field):
-            return home.record, int(getattr(self.records, home.record).fields[home.name].start) + start
-        return "arena", self.plan.arena.offsets[home] + start
-
-    def _memory(self, vector: Vector) -> Memory:
-        if isinstance(vector, Constant):
-            return self._constant(vector.node.array.astype(np.int32))
-        name, start = self._place(vector)
-        return self.memories[name] + start
-
-    def _narrow_memory(self, vector: Vector) -> Memory:
-        if isinstance(vector, Constant):
-            return self._constant(vector.node.array.astype(narrowest(vector.node.bounds)))
-        return self._memory(vector)
 
     def _addresses(self, position: Value, lanes: int) -> Addresses:
         return Addresses(self._constant, position, lanes, self.row_size)
@@ -137,12 +112,14 @@ class StepEmitter:
             if low == high:
                 return self.code.constant(low)
             if not view.is_whole and view.size <= 4 * vector.size:
-                expanded = vector.node.array.ravel()[view.indices()].astype(narrowest((low, high)))
-                return self._constant(expanded).load(position, lanes).resized(32)
+                return self._address(Plan.expanded_place, view).load(position, lanes).resized(32)
         return self._addresses(position, lanes).load(self._narrow_memory(vector), view)
 
-    def _scalar(self, view: View) -> Value:
+    def scalar(self, view: View) -> Value:
         return self._read(view, self.code.index(0), 1, {})
+
+    def store_scalar(self, vector: Vector, value: Value) -> None:
+        self._memory(vector).store(0, value)
 
     def _compute(self, vector: Vector, position: Value, lanes: int, values: Values) -> Value:
         if isinstance(vector, TableRead):
@@ -190,7 +167,7 @@ class StepEmitter:
 
     def _needed(self, vector: Vector, row_size: int) -> Size:
         """How much of each row to compute."""
-        return self._scalar(vector.live.count) if vector.live else row_size
+        return self.scalar(vector.live.count) if vector.live else row_size
 
     def _loop(self, step: Task) -> None:
         self.row_size = self._loop_row(step)
@@ -212,7 +189,7 @@ class StepEmitter:
 
     def _update(self, step: Task, vector: Updated) -> None:
         _, rows, first = vector.operands
-        target = self._memory(vector) + self._scalar(first).times(vector.stride)
+        target = self._memory(vector) + self.scalar(first).times(vector.stride)
         self.row_size = rows.size // vector.blocks
         with self.machine.rows(vector.blocks, self.row_size) as (machine, block, start):
             written = target + block.times(vector.size // vector.blocks)

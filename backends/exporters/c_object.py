@@ -8,7 +8,7 @@ from llvmlite import ir
 from icosa.backends import targets
 from icosa.backends.codegen.code import ALIGNMENT, LINE_WORDS, Code, Memory, Operand, Value, Variable
 from icosa.backends.codegen.entry import ENTRY, emit_entry, entry_code
-from icosa.backends.codegen.step import Plan
+from icosa.backends.codegen.places import Plan
 from icosa.backends.runtime.engine import RANDOM, UNDECIDED, Mode, seeded_state
 from icosa.ir.errors import IcosaError
 from icosa.ir.graph import Program

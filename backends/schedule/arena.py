@@ -1,6 +1,6 @@
 """Gives each buffer of a schedule its place in the working memory."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from icosa.backends.codegen.code import LINE_WORDS
 from icosa.backends.schedule.steps import Task
@@ -38,13 +38,13 @@ def _last_uses(steps: Sequence[Task]) -> dict[Vector, int]:
 class Arena:
     """First fit. Buffers are freed only after vector steps, so reusing one seldom costs a GPU a barrier."""
 
-    def __init__(self, steps: Sequence[Task]) -> None:
+    def __init__(self, steps: Sequence[Task], only: Container[Vector] | None = None) -> None:
         self.offsets: dict[Vector, int] = {}
         self.size = LINE_WORDS
         last_use = _last_uses(steps)
         live: dict[Vector, tuple[int, int]] = {}
         for number, step in enumerate(steps):
-            for vector in (x for x in _written(step) if x not in self.offsets):
+            for vector in (x for x in _written(step) if x not in self.offsets and (only is None or x in only)):
                 size, offset = words(vector) + -words(vector) % LINE_WORDS, 0
                 for low, high in sorted(live.values()):
                     if offset + size > low:

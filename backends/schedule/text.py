@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from itertools import count
 
-from icosa.backends.codegen.step import Plan
+from icosa.backends.codegen.places import Plan
 from icosa.backends.schedule import vectors as kinds
 from icosa.backends.schedule.steps import Task
 from icosa.backends.schedule.vectors import Vector

@@ -9,7 +9,7 @@ from llvmlite import binding, ir
 from icosa.backends.audit.opcodes import COUNTED, AllowList, Audit
 from icosa.backends.codegen import nvptx
 from icosa.backends.codegen.device import emit_device
-from icosa.backends.codegen.step import Plan
+from icosa.backends.codegen.places import Plan
 from icosa.backends.runtime.binary import Binary
 from icosa.backends.targets import nvidia
 from icosa.backends.targets.target import Architecture, Target

@@ -12,7 +12,7 @@ from icosa.backends.audit.opcodes import Audit
 from icosa.backends.codegen.code import Code, Isa
 from icosa.backends.codegen.host import emit_host
 from icosa.backends.codegen.machine import Machine
-from icosa.backends.codegen.step import Plan
+from icosa.backends.codegen.places import Plan
 from icosa.backends.kernels.registry import PORTABLE
 from icosa.backends.runtime.binary import Binary
 from icosa.backends.targets import llvm
@@ -67,7 +67,7 @@ class CpuArchitecture(Architecture, InstructionSet):
     def build(self, target: Target, plan: Plan, threads: int) -> Binary:
         module, isa = ir.Module(), replace(target.isa, grows_stack="windows" in target.triple())
         team = emit_host(module, isa, plan, target.machine, threads)
-        return Binary(target.generate(str(module)), plan.constants.content(), team.arena_size, helped=bool(team.jobs))
+        return Binary(target.generate(str(module)), plan.constants.content(), team.end, helped=bool(team.jobs))
 
     def audit(self, code: bytes, target: Target) -> tuple[bytes, list[Audit]]:
         return code, [audit_object(ObjectFile(code, self))]

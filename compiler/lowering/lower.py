@@ -121,7 +121,8 @@ class _Lowering:
         signed = self.floats[chain.source].is_signed
         if (key := (signed, chain.signature)) not in self.fitted:
             self.fitted[key] = tables.fit(chain, signed)
-        return self.fitted[key]
+        table = self.fitted[key]
+        return table if table and tables.pays(table, chain.end.size) else None
 
     def define(self, node: Node, value: Scaled | Node) -> None:
         if isinstance(value, Node):

@@ -4,9 +4,9 @@ import freestanding
 import numpy as np
 import pytest
 from decoder import decoder, decoder_inputs
+from object_exports import STEPS, assert_references, input_records
 from onnx_exports import NEITHER_OR_ALL, assert_exact
 from support import served
-from test_exports import STEPS, assert_references, input_records
 
 import icosa
 from icosa.ir.artifact.container import Artifact

@@ -1,0 +1,179 @@
+"""The entry point of a staged schedule (schedule/stages.py), which takes a tile of tokens through each stage in turn.
+
+Its arguments and results are those of `entry.py`. After the arena come the tile's bounds, for the threads that help,
+then a frame for each token, and then the team's slots.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+from icosa.backends.codegen import entry
+from icosa.backends.codegen.code import LINE_WORDS, Code, Memory, Value, Variable
+from icosa.backends.codegen.machine import Machine
+from icosa.backends.codegen.places import CONSTANTS, Plan
+from icosa.backends.codegen.step import StepEmitter
+from icosa.backends.codegen.team import Team
+from icosa.backends.codegen.units import Units
+from icosa.backends.runtime.engine import Mode
+from icosa.backends.schedule.stages import ARENA, FRAME, SCRATCH, TILE, Region, Stage
+from icosa.backends.schedule.vectors import Map
+
+_SHARED_ELEMENTS = 1 << 10  # a stage that passes over fewer for each token is not worth handing over
+type Records = Callable[[Value], Mapping[str, Memory]]  # the caller's, for a token of the tile
+
+
+class _Tile(NamedTuple):
+    count: Value
+    first_output: Value  # the outputs of earlier tokens are not wanted
+
+
+class _Tiles:
+    def __init__(self, plan: Plan, make_machine: Callable[[Code], Machine], threads: int) -> None:
+        assert plan.stages
+        self.plan, self.stages, self.make_machine = plan, plan.stages, make_machine
+        self.units, self.frame_size = Units(plan, make_machine), plan.stages.sizes[FRAME]
+        self.bounds_at = plan.stages.sizes[ARENA]
+        self.frames_at = self.bounds_at + LINE_WORDS
+        self.team = Team(threads, self.frames_at + TILE * self.frame_size, plan.stages.sizes[SCRATCH])
+        stages = ((region, stage) for region in plan.stages.regions for stage in region.stages)
+        shared = [(region, stage) for region, stage in stages if self._parts(stage) > 1]
+        self.jobs = {stage: number for number, (_, stage) in enumerate(shared)}
+        self.team.jobs += [partial(self._do_part, *pair) for pair in shared]
+
+    def _parts(self, stage: Stage) -> int:
+        """Threads split each row of a map, and the tokens of any other stage."""
+        if stage.is_map and isinstance(vector := stage.steps[0].vector, Map):
+            return vector.kernel.parts
+        is_long = sum(step.work for step in stage.steps) >= _SHARED_ELEMENTS
+        return self.team.threads if stage.is_parallel and is_long else 1
+
+    def _memories(self, data: Memory, arena: Memory, token: Value, part: Value) -> dict[str, Memory]:
+        frame = arena + self.frames_at + token.times(self.frame_size)
+        return {CONSTANTS: data, ARENA: arena, FRAME: frame, SCRATCH: self.team.scratch(arena, part)}
+
+    def _first_token(self, region: Region, stage: Stage, tile: _Tile) -> Value:
+        is_for_outputs = not region.turn and self.stages.for_outputs.issuperset(stage.steps)
+        return tile.first_output if is_for_outputs else tile.count.code.index(0)
+
+    def _do(self, region: Region, stage: Stage, tile: _Tile, memories: Records, part: Value, parts: int) -> None:
+        """One of that many parts of a stage. `memories` gives all those of a token."""
+        code, first = part.code, self._first_token(region, stage, tile)
+        if stage.is_map:
+            with code.when(first < tile.count):
+                frame_size = self.frame_size * region.is_tiled
+                self.units.call_map(stage.steps, memories(first), frame_size, tile.count - first, part)
+            return
+        with code.loop(tile.count, parts, first + part) as token:
+            own = memories(token)
+            for unit in stage.units:
+                if region.turn or unit[0] not in self.stages.for_outputs or first is tile.first_output:
+                    self.units.call_steps(unit, own)
+                else:
+                    with code.when(token > tile.first_output - 1):
+                        self.units.call_steps(unit, own)
+
+    def _do_part(self, region: Region, stage: Stage, data: Memory, arena: Memory, part: Value) -> None:
+        tile = _Tile(*(data.code.index(arena.load(self.bounds_at + word)) for word in range(2)))
+        self._do(region, stage, tile, partial(self._memories, data, arena, part=part), part, self._parts(stage))
+
+    def _run(self, region: Region, tile: _Tile, records: Records) -> None:
+        code = tile.count.code
+        data, arena, zero = *code.pointers[:2], code.index(0)
+        for word, value in enumerate(tile):
+            arena.store(self.bounds_at + word, value.resized(32))
+
+        def memories(token: Value) -> dict[str, Memory]:
+            return {**self._memories(data, arena, token, zero), **records(token)}
+
+        for stage in region.stages:
+            if stage not in self.jobs:
+                self._do(region, stage, tile, memories, zero, 1)
+                continue
+            tokens, parts = tile.count - self._first_token(region, stage, tile), self._parts(stage)
+            self.team.share(data, arena, self.jobs[stage], parts if stage.is_map else tokens.minimum(parts))
+
+    def _run_loop(self, region: Region, records: Mapping[str, Memory]) -> None:
+        code, turn = records["states"].code, region.turn
+        assert turn
+        data, arena, zero = *code.pointers[:2], code.index(0)
+
+        def emitter(token: Value) -> StepEmitter:
+            memories = {**self._memories(data, arena, token, zero), **records}
+            return StepEmitter(self.make_machine(code), self.plan, memories)
+
+        count = code.index(emitter(zero).scalar(turn.operands[0]))
+        with code.loop(count, TILE) as first:
+            tile = _Tile((count - first).minimum(TILE), zero)
+            with code.loop(tile.count) as token:
+                emitter(token).store_scalar(turn, (first + token).resized(32))
+            self._run(region, tile, lambda _: records)
+
+    def _next_tile(self, steps: Value, emitter: Callable[[Value], StepEmitter]) -> _Tile:
+        """With sampling, a tile ends where the next token is still to be chosen."""
+        code, (_, mode, _, output_stride) = steps.code, steps.code.integers
+        most, count = steps.minimum(TILE if self.stages.regions[0].is_tiled else 1), Variable(code.index(0))
+        is_sampling, is_given = (mode & Mode.SAMPLING).nonzero(), Variable(code.constant(0, 1))
+        with code.repeat() as again:
+            count.advance(1)
+            following = emitter(count.value)
+            is_given.value = entry.next_is_given(following, mode, following.memories["inputs"])
+            again.value = (is_given.value | is_sampling.equals(0)) & (count.value < most)
+        is_overwritten = is_sampling.choose(is_given.value, count.value < steps)
+        keeps_all = is_sampling.equals(0) & output_stride.nonzero()
+        return _Tile(count.value, keeps_all.choose(code.index(0), count.value - is_overwritten.equals(0)))
+
+    @contextmanager
+    def _tiles(self, machine: Machine) -> Iterator[tuple[_Tile, Callable[[Value], StepEmitter]]]:
+        """For each tile of each stream's steps: its bounds, and an emitter on the records of any of its steps."""
+        code, sizes = machine.code, self.plan.records
+        data, arena, states, inputs, outputs, lengths = code.pointers
+        streams, _, input_stride, output_stride = code.integers
+        with machine.streams(streams, arena, states, (0, sizes.states.size)) as (stream, _, state):
+            input_at, output_at = (Variable(stream.times(record.size)) for record in (sizes.inputs, sizes.outputs))
+
+            def emitter(token: Value) -> StepEmitter:
+                records = {
+                    "inputs": inputs + input_at.value + _strides(token, input_stride),
+                    "outputs": outputs + output_at.value + _strides(token, output_stride),
+                }
+                return StepEmitter(machine, self.plan, {CONSTANTS: data, "states": state, **records})
+
+            left = Variable(code.index(lengths.load(stream)))
+            with code.when(left.value > 0), code.repeat() as again:
+                tile = self._next_tile(left.value, emitter)
+                yield tile, emitter
+                input_at.advance(_strides(tile.count, input_stride))
+                output_at.advance(_strides(tile.count, output_stride))
+                left.advance(-tile.count)
+                again.value = left.value > 0
+
+    def emit(self, code: Code) -> None:
+        _, mode, input_stride, _ = code.integers
+        with self._tiles(self.make_machine(code)) as (tile, emitter):
+            with code.loop(tile.count) as token:
+                entry.take_floats(emitter(token), mode)
+            for region in self.stages.regions:
+                if region.turn:
+                    self._run_loop(region, emitter(code.index(0)).memories)
+                else:
+                    self._run(region, tile, lambda token: emitter(token).memories)
+            with code.loop(tile.count, 1, tile.first_output) as token:
+                step = emitter(token)
+                entry.sample(step, mode, step.memories["inputs"] + input_stride)
+                entry.give_floats(step, mode)
+        code.finish()
+
+
+def _strides(count: Value, stride: Value) -> Value:
+    """`count * stride`, for a count of at most a tile."""
+    terms = [count.has_bit(bit).choose(stride << bit, 0).hidden() for bit in range(TILE.bit_length())]
+    return sum(terms[1:], terms[0])
+
+
+def emit_tiled_entry(code: Code, plan: Plan, make_machine: Callable[[Code], Machine], threads: int) -> Team:
+    """Fills the function that `entry_code` began."""
+    tiles = _Tiles(plan, make_machine, threads)
+    tiles.emit(code)
+    return tiles.team
