@@ -50,7 +50,7 @@ docs: $(VENV)/installed
 	mkdir -p build
 	sed '/^## /,$$d' docs/rules.md > build/rules.md
 	$(BIN)/icosa explain | cat build/rules.md - > docs/rules.md
-	$(BIN)/python -m icosa.frontend.coverage > docs/ops.md
+	$(BIN)/python tests/helpers/ops_page.py > build/ops.md && mv build/ops.md docs/ops.md
 
 golden: $(VENV)/installed
 	ICOSA_REWRITE_GOLDEN=1 $(BIN)/pytest tests/project/test_golden.py

@@ -17,7 +17,8 @@ from icosa.passes.maps.building import EXACT_TERMS
 from icosa.passes.one_hot import lookups
 from icosa.passes.recognise import recognise
 from icosa.passes.simplify import simplify
-from icosa.quantise.quantiser import Method, Quantiser
+from icosa.quantise.prior import snaps_without_data
+from icosa.quantise.quantiser import Method
 from icosa.quantise.sites import Site, find_sites
 from icosa.quantise.weights import Quantised
 from icosa.rules import serving
@@ -131,7 +132,7 @@ class Pipeline:
     def snaps(self, snap: Snap | None = None) -> dict[Node, Quantised]:
         """Each map's weights, as they are served with no data."""
         method = Method(snap=snap or Snap())
-        return Quantiser(method)(method.safe_plan(self.sites(method)))
+        return snaps_without_data(self.recognised, self.sites(method), method)
 
     def lowered(self, snaps: Mapping[Node, Quantised], activations: str = "integer") -> Lowered:
         stuck = [x.attributes["name"] for x in self.recognised.nodes if x.op == "opaque"]

@@ -54,7 +54,7 @@ def drive(program: Program, step: FloatStep, inputs: Mapping[str, Array]) -> Arr
 
 
 @contextmanager
-def _explaining_bad_data() -> Iterator[None]:
+def explaining_bad_data() -> Iterator[None]:
     try:
         yield
     except IndexError as error:
@@ -70,7 +70,7 @@ def _numpy_step(program: Program, floats: type[np.floating] = np.float32) -> Flo
                 return feeds[node.name].astype(floats if node.dtype == F32 else np.int64)
             return node.array[None].astype(floats) if node.dtype == F32 and node.size == 1 else node.array[None]
 
-        with _explaining_bad_data():
+        with explaining_bad_data():
             return walk(program, value_of)
 
     return step
@@ -111,7 +111,7 @@ def run_program(
     program: Program, inputs: Mapping[str, Array], snaps: Mapping[Node, Snapped] | None = None, doing: str = ""
 ) -> Arrays:
     """The outputs in NumPy, with the weights of `snaps`. Progress is reported under `doing`, if that is given."""
-    with _explaining_bad_data():
+    with explaining_bad_data():
         return FloatRun(program, snaps)(inputs, doing)
 
 

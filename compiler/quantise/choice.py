@@ -6,12 +6,13 @@ from functools import cached_property
 from typing import Any
 
 from icosa.ir.graph import Node, Program
+from icosa.measure.comparators import explaining_bad_data
 from icosa.measure.gap import FEWEST_ROWS
 from icosa.measure.rows import Rows
 from icosa.quantise import samples, search, sensitivity
 from icosa.quantise.calibration import CalibratedQuantiser
 from icosa.quantise.moments import gather_moments
-from icosa.quantise.prior import quantiser_without_data
+from icosa.quantise.prior import snaps_without_data
 from icosa.quantise.quantiser import Method, Plan, Quantiser
 from icosa.quantise.sites import Site
 from icosa.quantise.trials import FloatModel, Outcome, Trials
@@ -35,7 +36,7 @@ class Choice:
 
 
 def without_data(program: Program, sites: list[Site], method: Method) -> Choice:
-    return Choice(sites, quantiser_without_data(program, sites, method)(method.safe_plan(sites)))
+    return Choice(sites, snaps_without_data(program, sites, method))
 
 
 class Chooser:
@@ -69,7 +70,8 @@ class Chooser:
         """Fits the snap to those rows, and keeps the fit if it lowers the error on the held-out ones."""
         rows = samples.within_budget(rows, self._model.program, _CALIBRATION_WORK)
         inexact = [site for site in self._sites if not site.is_on_alphabet]
-        fitted = CalibratedQuantiser(self._method, gather_moments(self._model.program, inexact, rows))
+        with explaining_bad_data():
+            fitted = CalibratedQuantiser(self._method, gather_moments(self._model.program, inexact, rows))
         self._calibration_rows = rows.steps * rows.streams
         if not self._rows:
             self._quantiser = fitted

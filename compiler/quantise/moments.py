@@ -112,7 +112,10 @@ def _by_group(site: Site, x: Array, route: Array) -> Array:
 
 
 def gather_moments(program: Program, sites: list[Site], rows: Rows) -> dict[Site, Moments]:
-    """Runs the float program on the rows. A site that met no usable row is left out."""
+    """Runs the float program on the rows. A site that met no usable row is left out.
+
+    It raises `IndexError` if the rows index a table out of its range.
+    """
     with_inputs, probes = probed(program, max(_FEWEST_ROWS, _ROWS // (rows.steps * rows.streams)))
     site_of = {node: site for site in sites if site.is_static or site.is_dynamic for node in site.maps}
     moments = {site: Moments(site) for site in site_of.values()}

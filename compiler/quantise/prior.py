@@ -14,17 +14,21 @@ from icosa.geometry.icosian.snap import SnappedMap
 from icosa.ir.encodings.encoding import Encoding
 from icosa.ir.graph import Node, Program
 from icosa.ir.types import F32, Array
+from icosa.measure.distance import relative_error
+from icosa.measure.kinds import Kind, output_kinds
 from icosa.measure.rows import Rows
+from icosa.measure.timeline import FloatRun
 from icosa.quantise import samples
 from icosa.quantise.basis import Basis
 from icosa.quantise.moments import Moments, gather_moments
 from icosa.quantise.quantiser import Method, Quantiser
 from icosa.quantise.sites import Site
-from icosa.quantise.weights import EncodedLevel, Snapper
+from icosa.quantise.weights import EXTRA, FULL, EncodedLevel, Quantised, Snapper
 
 _MOST_WEIGHTS = 1 << 24  # a larger model is snapped plainly, which is several times as fast
-_WORK, _MOST_ROWS, _STEPS = 1 << 35, 256, 8
+_WORK, _MOST_ROWS, _STEPS = 1 << 33, 128, 8
 _DAMPING = 0.25
+_LARGEST_ERROR = 0.015  # half of the default bar
 _NARROW_RANGE = 1 << 18  # an integer input with a wider one is kept to 0 and 1
 
 
@@ -43,8 +47,8 @@ def _made_up(node: Node, rng: np.random.Generator) -> Array:
     return np.asarray(np.rint(low + values * (high - low)), np.int64)
 
 
-def _made_up_rows(program: Program) -> Rows:
-    rng, steps = np.random.default_rng(0), _STEPS if program.states else 1
+def _made_up_rows(program: Program, rng: np.random.Generator) -> Rows:
+    steps = _STEPS if program.states else 1
     streams = math.ceil(samples.affordable_rows(program, _WORK, _MOST_ROWS) / steps)
     inputs = {
         node.name: np.array([[_made_up(node, rng) for _ in range(streams)] for _ in range(steps)])
@@ -70,13 +74,23 @@ class _PriorQuantiser(Quantiser):
         return with_feedback
 
 
-def quantiser_without_data(program: Program, sites: list[Site], method: Method) -> Quantiser:
-    """Only `auto` guesses: a precision that is asked for gives the plain snap."""
+def _error(program: Program, snaps: Mapping[Node, Quantised], rows: Rows) -> float:
+    """The largest relative RMS error that those weights cause in an output that is no choice."""
+    before, after = (FloatRun(program, weights)(rows.inputs) for weights in (None, snaps))
+    names = (name for name, kind in output_kinds(program).items() if kind != Kind.CHOICE)
+    return max((relative_error(np.nan_to_num(before[x]), np.nan_to_num(after[x])) for x in names), default=0)
+
+
+def snaps_without_data(program: Program, sites: list[Site], method: Method) -> dict[Node, Quantised]:
+    """Only `auto` guesses. Made-up inputs can show that `full` is too coarse, but never that less would do."""
     plan = method.safe_plan(sites)
-    free = [site for site in sites if not method.fixed_level(site) and isinstance(plan[site], EncodedLevel)]
+    free = [site for site in sites if not method.fixed_level(site) and plan[site] is FULL]
     if not free or 4 * sum(site.blocks for site in sites) > _MOST_WEIGHTS or len(program.inputs) == len(program.states):
-        return Quantiser(method)
+        return Quantiser(method)(plan)
+    rng = np.random.default_rng(0)
     try:
-        return _PriorQuantiser(method, gather_moments(program, free, _made_up_rows(program)))
+        quantiser = _PriorQuantiser(method, gather_moments(program, free, _made_up_rows(program, rng)))
+        is_too_coarse = _error(program, quantiser(plan), _made_up_rows(program, rng)) > _LARGEST_ERROR
     except IndexError:  # a made-up integer went on to index a table
-        return Quantiser(method)
+        return Quantiser(method)(plan)
+    return quantiser({**plan, **dict.fromkeys(free, EXTRA)} if is_too_coarse else plan)

@@ -13,6 +13,7 @@ from icosa.quantise.basis import Basis, Channels, choose_basis
 from icosa.quantise.sites import Site, by_node
 from icosa.quantise.weights import (
     EXACT,
+    EXTRA,
     FULL,
     LEVELS,
     PAIR,
@@ -32,7 +33,7 @@ type Plan = Mapping[Site, Level]
 
 def levels_of(site: Site) -> list[Level]:
     """The precisions that `auto` may give a site, from the fewest bits."""
-    return [*LEVELS.values(), *[EXACT] * site.may_be_exact]
+    return [*LEVELS.values(), EXTRA, *[EXACT] * site.may_be_exact]
 
 
 def _safe_level(site: Site) -> Level:
@@ -97,7 +98,7 @@ class Quantiser:
         return choose_basis(channels, site.route, may_mix=not site.wants_groups_apart)
 
     def _is_wide(self, site: Site, basis: Basis, level: EncodedLevel) -> bool:
-        return level is FULL and site.reads_exact_values and site.keeps_small_values
+        return level.parts > 1 and site.reads_exact_values and site.keeps_small_values
 
     def _reading(self, site: Site, level: EncodedLevel) -> Reading:
         if self.method.is_variant or site.is_on_alphabet:

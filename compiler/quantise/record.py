@@ -16,10 +16,11 @@ from icosa.quantise.choice import Choice
 from icosa.quantise.quantiser import Method
 from icosa.quantise.search import expected_damage
 from icosa.quantise.sites import Site, by_node
-from icosa.quantise.weights import EXACT, LEVELS, PAIR, Encoded, Exact, Quantised, Reading
+from icosa.quantise.weights import EXACT, EXTRA, LEVELS, PAIR, Encoded, Exact, Quantised, Reading
 from icosa.rules.sheet import array_hash
 
 _SHIFTS = ".shifts"
+_ENCODED = LEVELS | {EXTRA.name: EXTRA}
 _FLAGS = ("rounded", "wide", "by_group")
 
 
@@ -92,7 +93,7 @@ def stored_snaps(artifact: Artifact, sites: list[Site]) -> dict[Node, Quantised]
         if entry.get("precision") == EXACT.name:
             snaps[site.weights] = Exact(site.weights)
             continue
-        level = LEVELS[entry.get("precision", PAIR.name)]
+        level = _ENCODED[entry.get("precision", PAIR.name)]
         snapped = level.encoding.snapped_type(codes[entry["codes"]], *artifact.extras[site.hash].astype(np.int32))
         basis = Basis(artifact.extras.get(site.hash + _SHIFTS), entry.get("run", 1))
         reading = Reading(basis, **{flag: entry.get(flag, False) for flag in _FLAGS})

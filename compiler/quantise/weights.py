@@ -41,6 +41,9 @@ PAIR = EncodedLevel("pair", encodings.PAIR.bits, 21.6, encodings.PAIR)
 TRIPLE = EncodedLevel("triple", encodings.TRIPLE.bits, 31.8, encodings.TRIPLE)
 FULL = EncodedLevel("full", 2 * encodings.PAIR.bits, 43.3, encodings.PAIR, parts=2)
 LEVELS = {level.name: level for level in (PAIR, TRIPLE, FULL)}  # those that a user can ask for, from the fewest bits
+
+# Only `auto` gives these, where `full` is not enough.
+EXTRA = EncodedLevel("extra", 2 * encodings.TRIPLE.bits, 63.6, encodings.TRIPLE, parts=2)
 EXACT = Level("exact", 160, 140)  # for small maps only: each weight has 32 bits and a byte of exponent
 
 

@@ -81,6 +81,7 @@ class ParityReport(Report):
         add("  gap", "loss", lambda x: f"{x['gap']:+.4f} +- {x['standard_error']:.4f}")
         add("top-1 accuracy", "top1", lambda x: f"{x['before']:.2%} -> {x['after']:.2%}")
         add("  rows lost, gained", "top1", lambda x: f"{x['lost']:,}, {x['gained']:,}")
+        add("cosine", "cosine", divergence_text)
         add("KL, nats", "kl", divergence_text)
         add("  median, 99th percentile", "kl", lambda x: f"{x['median']:.5f}, {x['p99']:.4f}")
         if "top1_agreement" in parts[0]:
