@@ -17,7 +17,7 @@ from icosa.frontend.batch_axis import Batch
 from icosa.frontend.input_axes import InputAxes, check_shapes, declared_shapes
 from icosa.frontend.onnx_graph import Imported, NodeError, import_model
 from icosa.frontend.onnx_order import sort_nodes
-from icosa.frontend.onnx_plain import plain_model
+from icosa.frontend.onnx_plain import labels_of, plain_model
 from icosa.frontend.onnx_state import declare_states, state_inputs
 from icosa.frontend.tensors import WeightStore, graph_inputs, ir_dtype
 from icosa.ir.artifact import files
@@ -26,6 +26,7 @@ from icosa.ir.graph import Program, next_name, with_states_by_name
 from icosa.ir.text import parse_program
 from icosa.ir.types import I32, Array, Shape
 from icosa.serving.arrays import Declared
+from icosa.serving.strings import Strings
 
 IR_SUFFIXES = (".ir", ".txt")
 HUB = "hf:"
@@ -77,10 +78,6 @@ class Source:
     hints: Hints = Hints()
 
     @property
-    def folder(self) -> WeightStore:
-        return self.store
-
-    @property
     def input_shapes(self) -> dict[str, Declared]:
         """The shape that the file declares for each input, or that `--shape` gives it."""
         if isinstance(self.model, Program):
@@ -93,6 +90,12 @@ class Source:
         model = self.model
         states = {x.name for x in model.states} if isinstance(model, Program) else state_inputs(model.graph, ())
         return {name: sizes for name, sizes in self.input_shapes.items() if name not in states}
+
+    @property
+    def strings(self) -> Strings:
+        if isinstance(self.model, Program):
+            return Strings()
+        return Strings.of(labels_of(self.model), self.model.graph.output[0].name)
 
     @property
     def takes_tokens(self) -> bool:

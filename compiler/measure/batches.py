@@ -99,11 +99,3 @@ def batching(source: Source, single: Program, axes: BatchAxes, shapes: Mapping[s
     unusual = {name: axis for name, axis in everywhere.items() if axis != 0 and name not in states}
     is_first = not any(axes.values()) and not unusual and found.axes.keys() == single.outputs.keys()
     return Batching(Layout(unusual, following), is_first and is_tried)
-
-
-def refusal(fault: str) -> IcosaError:
-    return IcosaError(fault)
-
-
-def checked_batch(source: Source, single: Program, shapes: Mapping[str, Shape] | None) -> None:
-    batching(source, single, source.read(shapes).batch_axes, shapes)

@@ -33,6 +33,17 @@ class Rows:
     labels: Array | None  # in the order of the rows, steps first
 
 
+def _read(path: files.PathLike, source: Source) -> str | dict[str, Array]:
+    if not data_files.holds_arrays(path):
+        return files.read_text(path)
+    try:
+        return data_files.read_arrays(path, source.data_shapes, source.strings.holders)
+    except IcosaError:
+        if source.takes_tokens and Path(path).suffix.lower() in data_files.CSV_SUFFIXES:  # a table is text as well
+            return files.read_text(path)
+        raise
+
+
 @dataclass(frozen=True)
 class Data:
     """Text, or arrays by name."""
@@ -42,26 +53,18 @@ class Data:
     layout: Layout = field(default_factory=Layout)  # how the arrays hold their rows
 
     @staticmethod
-    def load(data: DataLike, text: Text, source: Source | None = None) -> Data:
+    def load(data: DataLike, text: Text, source: Source) -> Data:
         """Reads data for that model, whose inputs give their names to a file's unnamed arrays and columns."""
-        if isinstance(data, Mapping):
-            content = dict(data)
-        elif not isinstance(data, str | os.PathLike):
+        if not isinstance(data, Mapping | str | os.PathLike):
             raise IcosaError(f"data is a path, or a dict of arrays by input name, not {type(data).__name__}")
-        elif not data_files.holds_arrays(data):
-            return Data(files.read_text(data), text)
-        else:
-            inputs = source.data_shapes if source else {}
-            try:
-                content = data_files.read_arrays(data, inputs)
-            except IcosaError:
-                if source and source.takes_tokens and Path(data).suffix.lower() in data_files.CSV_SUFFIXES:
-                    return Data(files.read_text(data), text)
-                raise
-        for name in content.keys() if isinstance(data, Mapping) else ():
-            content[name] = arrays.as_numbers(name, content[name])
-        for name in source.data_shapes.keys() & content.keys() if source else ():
-            if (is_nan := np.isnan(arrays.as_numbers(name, content[name]))).any():
+        found = data if isinstance(data, Mapping) else _read(data, source)
+        if isinstance(found, str):
+            return Data(found, text)
+        content = source.strings.numbered(found)
+        used = content.keys() if isinstance(data, Mapping) else source.data_shapes.keys() & content.keys()
+        content |= {name: arrays.as_numbers(name, content[name]) for name in used}
+        for name in source.data_shapes:
+            if name in content and (is_nan := np.isnan(content[name])).any():
                 raise bad_value(name, content[name], is_nan)
         return Data(content, text)
 

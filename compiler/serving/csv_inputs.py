@@ -2,7 +2,9 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
+
+import numpy as np
 
 from icosa.ir.artifact import files
 from icosa.ir.errors import IcosaError
@@ -65,9 +67,11 @@ def _columns(table: Table, inputs: Mapping[str, Declared]) -> dict[str, list[int
     return titled
 
 
-def read_csv(path: files.PathLike, inputs: Mapping[str, Declared], with_labels: bool) -> dict[str, Array]:
-    """Each line is one row of every input."""
-    table = read_table(path)
+def read_csv(
+    path: files.PathLike, inputs: Mapping[str, Declared], with_labels: bool, as_text: Container[str]
+) -> dict[str, Array]:
+    """Each line is one row of every input. The arrays named in `as_text` keep their cells as strings."""
+    table = read_table(path, has_strings=any(name in as_text for name in inputs))
     columns = _columns(table, inputs)
     shapes = {}
     for name, own in columns.items():
@@ -78,7 +82,12 @@ def read_csv(path: files.PathLike, inputs: Mapping[str, Declared], with_labels: 
     label = _label_column(table, [i for i in table.columns if i not in used]) if with_labels else None
     if label is not None:
         columns[LABELS], shapes[LABELS] = [label], ()
-    values, arrays = table.numbers([i for own in columns.values() for i in own]), {}
+    numeric = [i for name, own in columns.items() if name not in as_text for i in own]
+    values, arrays = table.numbers(numeric), {}  # read together, since they share a decimal mark
     for name, own in columns.items():
-        arrays[name], values = values[:, : len(own)].reshape(-1, *shapes[name]), values[:, len(own) :]
+        if name in as_text:
+            found = np.array([[row[i] for i in own] for row in table.rows.values()])
+        else:
+            found, values = values[:, : len(own)], values[:, len(own) :]
+        arrays[name] = found.reshape(-1, *shapes[name])
     return arrays

@@ -42,7 +42,7 @@ class Table:
             row, place = divmod(cells.index(fault.cell), len(columns))
             where = f"line {list(self.rows)[row]}, column {self.title(columns[place])}"
             raise IcosaError(f"{self.path}, {where}: {fault.cell[:40]!r} {fault}") from None
-        return np.fromiter(map(values.__getitem__, cells), np.float64, len(cells)).reshape(-1, len(columns))
+        return np.fromiter(map(values.__getitem__, cells), np.float64, len(cells)).reshape(len(self.rows), -1)
 
 
 def _lines(text: str, delimiter: str, most: int | None = None) -> _Lines:
@@ -86,7 +86,7 @@ def _refuse_numbered_header(path: files.PathLike, rows: _Lines) -> None:
         raise IcosaError(f"{path}, line {line}: 0, 1 and so on may be data or a header: start with a row of names")
 
 
-def read_table(path: files.PathLike) -> Table:
+def read_table(path: files.PathLike, has_strings: bool) -> Table:
     """Titles, blank rows, blank columns and the unnamed index of pandas are left out."""
     decoded = from_bytes(files.read_bytes(path)).best()
     if decoded is None:
@@ -97,6 +97,8 @@ def read_table(path: files.PathLike) -> Table:
     except csv.Error as error:
         raise IcosaError(f"{path} is not a CSV file: {first_line(error)}") from None
     headings = list(itertools.takewhile(_is_heading, lines.values()))
+    if has_strings and len(headings) == len(lines):  # with no number anywhere, the first row is the header
+        headings = headings[:1]
     rows = dict(itertools.islice(lines.items(), len(headings), None))
     if not rows:
         raise IcosaError(f"{path} has no row of numbers")

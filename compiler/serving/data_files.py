@@ -1,8 +1,9 @@
 """Reads the arrays for a model's inputs from an `.npz`, an `.npy`, a folder of `.npy` files, or CSV."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from icosa.ir.errors import IcosaError
 from icosa.ir.ports import Interface
 from icosa.ir.types import Array
 from icosa.serving.arrays import LABELS, Declared, read_npy, read_npz
+from icosa.serving.strings import Strings
 
 CSV_SUFFIXES = (".csv", ".tsv")
 _WORKBOOKS = (".xlsx", ".xls", ".ods", ".numbers")
@@ -50,7 +52,9 @@ def _read_folder(folder: Path, inputs: Mapping[str, Declared]) -> dict[str, Arra
     return {name: _samples(list(paths.values()), name, declared)} | labels
 
 
-def read_arrays(path: files.PathLike, inputs: Mapping[str, Declared], with_labels: bool = True) -> dict[str, Array]:
+def read_arrays(
+    path: files.PathLike, inputs: Mapping[str, Declared], as_text: Container[str] = (), with_labels: bool = True
+) -> dict[str, Array]:
     """The arrays by name. `inputs` are those that the file must give, which is how unnamed arrays get their names."""
     suffix = Path(path).suffix.lower()
     if Path(path).is_dir():
@@ -60,7 +64,7 @@ def read_arrays(path: files.PathLike, inputs: Mapping[str, Declared], with_label
     if suffix in CSV_SUFFIXES:
         from icosa.serving.csv_inputs import read_csv
 
-        return read_csv(path, inputs, with_labels)
+        return read_csv(path, inputs, with_labels, as_text)
     if suffix != ".npy":
         return read_npz(path)
     if len(inputs) != 1:
@@ -71,6 +75,10 @@ def read_arrays(path: files.PathLike, inputs: Mapping[str, Declared], with_label
     return dict.fromkeys(inputs, read_npy(path))
 
 
-def read_inputs(path: files.PathLike, interface: Interface) -> dict[str, Array]:
+def read_inputs(
+    path: files.PathLike, interface: Interface, manifest: Mapping[str, Any] | None = None
+) -> dict[str, Array]:
     """The arrays to run an artifact on."""
-    return read_arrays(path, {name: port.node.shape for name, port in interface.inputs.items()}, with_labels=False)
+    strings = Strings.of((manifest or {}).get("labels"))
+    shapes = {name: port.node.shape for name, port in interface.inputs.items()}
+    return strings.numbered(read_arrays(path, shapes, strings.holders, with_labels=False))
