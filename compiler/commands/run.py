@@ -87,7 +87,8 @@ def run(
     if input_ and (not is_encoder or data_files.holds_arrays(input_)):
         if not output:
             raise IcosaError(USAGE)
-        arrays.write_npz(output, session.run(data_files.read_inputs(input_, session.interface), raw))
+        inputs = data_files.read_inputs(input_, session.interface, session.manifest)
+        arrays.write_npz(output, session.run(inputs, raw))
         return
     texts = _lines(input_) if input_ else [prompt or ""]
     if output:
