@@ -243,8 +243,14 @@ def run(
     force: Force = False,
 ) -> None:
     """Generate text from an artifact, or run it on texts or arrays."""
+    from concurrent.futures import ThreadPoolExecutor
+
     from icosa.commands import outputs
-    from icosa.commands import run as running
+    from icosa.ir.artifact.container import Artifact
+
+    with ThreadPoolExecutor(1) as pool:  # the file's checksum is taken while the runtime is imported
+        opened = pool.submit(Artifact.open, artifact)
+        from icosa.commands import run as running
 
     if (prompt is None) == (input_ is None):
         raise IcosaError(running.USAGE)
@@ -254,7 +260,7 @@ def run(
     options: dict[str, Any] = {"tokens": tokens, "seed": seed, "temperature": temperature, "top_k": top_k}
     options |= {"top_p": top_p, "chat": chat or None, "ignore_end": ignore_end or None}
     given = {name: value for name, value in options.items() if value is not None}
-    running.run(icosa.load(artifact, backend, threads, target), prompt, input_, output, raw, given)
+    running.run(icosa.Session(opened.result(), backend, threads, target), prompt, input_, output, raw, given)
 
 
 @app.command(epilog="Example: icosa parity model.icosa model.onnx --data rows.npz")

@@ -2,7 +2,7 @@
 
 It runs as a process of its own, and imports nothing of icosa's. The sandbox keeps a template from Python's objects,
 but one line of a template can still take any amount of time or memory, and only a process can be held to a limit.
-A JSON request comes on stdin, and a JSON reply with `text` or `error` goes to stdout.
+Its arguments are its import path. A JSON request comes on stdin, and a reply with `text` or `error` goes to stdout.
 """
 
 import json
@@ -54,9 +54,7 @@ def _environment() -> Any:
     return environment
 
 
-def _rendered(request: dict[str, Any]) -> str:
-    environment = _environment()
-    _limit_this_process()
+def _rendered(environment: Any, request: dict[str, Any]) -> str:
     pieces, length = [], 0
     for piece in environment.from_string(request["template"]).generate(request["variables"]):
         pieces.append(piece)
@@ -67,10 +65,11 @@ def _rendered(request: dict[str, Any]) -> str:
 
 
 def main() -> None:
-    request = json.load(sys.stdin)
-    sys.path[:] = request["path"]
+    sys.path[:] = sys.argv[1:]
+    environment, request = _environment(), json.load(sys.stdin)
+    _limit_this_process()
     try:
-        reply = {"text": _rendered(request)}
+        reply = {"text": _rendered(environment, request)}
     except MemoryError:
         reply = {"error": "it takes too much memory"}
     except Exception as error:  # a template can raise anything

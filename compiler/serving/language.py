@@ -130,7 +130,7 @@ class Language:
         if is_chat and isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
         if _is_conversation(prompt):
-            prompt = self._text.encode(chat.render(self._text.conventions, prompt), self._scores.size, framed=False)
+            prompt = self._text.encode(chat.render(self._text, prompt), self._scores.size, framed=False)
         elif is_chat:
             raise IcosaError("a chat takes text, or a list of messages, and not token numbers")
         elif isinstance(prompt, str):

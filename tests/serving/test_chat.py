@@ -39,7 +39,7 @@ def test_a_conversation_has_the_tokens_that_transformers_gives(tmp_path, templat
         tokenizer.save_pretrained(tmp_path)
     text = Text.of(gather_text(tmp_path).extras())
     expected = tokenizer.apply_chat_template(CONVERSATION, add_generation_prompt=True)["input_ids"]
-    assert text.encode(chat.render(text.conventions, CONVERSATION), 258, framed=False).tolist() == expected
+    assert text.encode(chat.render(text, CONVERSATION), 258, framed=False).tolist() == expected
 
 
 @pytest.mark.parametrize(
@@ -56,14 +56,14 @@ def test_a_conversation_has_the_tokens_that_transformers_gives(tmp_path, templat
 )
 def test_a_bad_template_is_one_clear_error(template, message):
     with pytest.raises(icosa.IcosaError, match=message):
-        chat.render(Conventions(chat_template=template), CONVERSATION)
+        chat.render(Text(None, Conventions(chat_template=template)), CONVERSATION)
 
 
 def test_a_slow_template_is_stopped(monkeypatch):
     monkeypatch.setattr(chat, "_SECONDS", 0.3)
     template = "{% for _ in range(99999) %}{% for _ in range(99999) %}{% endfor %}{% endfor %}"
     with pytest.raises(icosa.IcosaError, match=r"takes more than 0\.3 s"):
-        chat.render(Conventions(chat_template=template), CONVERSATION)
+        chat.render(Text(None, Conventions(chat_template=template)), CONVERSATION)
 
 
 def test_a_folders_settings_are_gathered(tmp_path):
