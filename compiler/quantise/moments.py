@@ -7,6 +7,7 @@ import numpy as np
 from icosa import progress
 from icosa.geometry.icosian import icosians
 from icosa.ir.graph import Program
+from icosa.ir.ops.maps import routed_rows
 from icosa.ir.types import Array
 from icosa.measure.probes import probed, spread
 from icosa.measure.rows import Rows
@@ -107,8 +108,7 @@ def _by_group(site: Site, x: Array, route: Array) -> Array:
     """`[groups, rows, channels]`: what each group of outputs sees. A block off a dynamic route is zero."""
     if not site.is_static:
         return spread(x, route, site.route.shape[1]).reshape(1, -1, 4 * site.route.shape[1])
-    blocks = x.reshape(-1, site.input_blocks, 4)
-    return blocks[:, site.route].reshape(len(blocks), len(site.route), -1).swapaxes(0, 1)
+    return routed_rows(x, site.route)
 
 
 def gather_moments(program: Program, sites: list[Site], rows: Rows) -> dict[Site, Moments]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from icosa.geometry.icosian import icosians
-from icosa.geometry.icosian.snap import SnappedMap
+from icosa.geometry.icosian.snap import SnappedMap, row_slices
 from icosa.ir import encodings
 from icosa.ir.encodings.encoding import Encoding
 from icosa.ir.graph import Node
@@ -109,11 +109,19 @@ class Encoded(Quantised):
         """Rearranges an array with an entry for each row of `snapped` as `[groups, parts, outputs in a group, ...]`."""
         return rows.reshape(len(self.route), self.level.parts, -1, *rows.shape[1:])
 
+    def _values_of(self, outputs: slice) -> Array:
+        """The weights of those outputs in every group, as `[groups, outputs, fan_in, 4]`."""
+        some = (self.by_part(x)[:, :, outputs].reshape(-1, *x.shape[1:]) for x in self.snapped)
+        total = self.by_part(type(self.snapped)(*some).values(np.float32)).sum(1)
+        weights = self.reading.basis.restored(total.reshape(-1, *total.shape[2:]), self.route).reshape(total.shape)
+        return icosians.conjugate(weights) if self.is_table else weights
+
     def values(self) -> Array:
-        parts = self.by_part(self.snapped.values(np.float32))
-        total = parts[:, 0] if self.level.parts == 1 else parts.sum(1)
-        weights = self.reading.basis.restored(total.reshape(-1, *total.shape[2:]), self.route)
-        return icosians.conjugate(weights).reshape(len(weights), -1) if self.is_table else weights
+        groups, _, outputs, fan_in = self.by_part(self.snapped.codes).shape
+        weights = np.empty((groups, outputs, fan_in, 4), np.float32)
+        for some in row_slices(outputs, groups * fan_in):
+            weights[:, some] = self._values_of(some)
+        return weights.reshape(groups * outputs, -1) if self.is_table else weights.reshape(-1, fan_in, 4)
 
 
 def _stacked(parts: list[SnappedMap], groups: int) -> SnappedMap:

@@ -53,6 +53,14 @@ def _map_meaning(one_row: Callable[[Array, Array, Array, int], Array]) -> Callab
     return meaning
 
 
+def routed_rows(x: Array, route: Array) -> Array:
+    """What each group of a static `route [groups, fan_in]` reads of the rows in `x`, as `[groups, rows, channels]`."""
+    blocks = x.reshape(-1, x.shape[-1] // 4, 4)
+    if not np.array_equal(route.ravel(), np.arange(blocks.shape[1])):
+        blocks = blocks.take(route, 1)
+    return blocks.reshape(len(blocks), len(route), -1).swapaxes(0, 1)
+
+
 def _quaternion_map(x: Array, weights: Array, routes: Array, route: str, components: int, **rest: Any) -> Array:
     def matrices(blocks: Array, groups: int) -> Array:
         grouped = icosians.left_matrix(blocks)[:, :, :components].reshape(groups, -1, blocks.shape[1], components, 4)
@@ -61,14 +69,14 @@ def _quaternion_map(x: Array, weights: Array, routes: Array, route: str, compone
     if route == "dynamic":
         one_row = _map_meaning(lambda row, blocks, *_: row.reshape(-1) @ matrices(blocks, 1)[0])
         return one_row(x, weights, routes, route, components)
-    groups = routes.shape[1]
-    rows = x.reshape(-1, x.shape[2] // 4, 4)[:, routes[0]].reshape(x.shape[0] * x.shape[1], groups, -1)
-    if components == 1:  # the real part of `w (x) x` is `w . conj(x)`, which needs no copy of the weights
-        rows = icosians.conjugate(rows.reshape(-1, 4)).reshape(rows.shape)
-        by_group = weights[0].reshape(groups, -1, rows.shape[2]).mT
-    else:
-        by_group = matrices(weights[0], groups)
-    return np.asarray(rows.swapaxes(0, 1) @ by_group).swapaxes(0, 1).reshape(*x.shape[:2], -1)
+    rows = routed_rows(x, routes[0])
+    if components == 4:
+        by_group = matrices(weights[0], len(rows))
+    else:  # the real part of `w (x) x` is `w . conj(x)`, and the smaller operand takes the signs
+        signs = np.tile(icosians.SIGNS[0], routes.shape[2]).astype(np.float32)
+        by_group = weights[0].reshape(len(rows), -1, rows.shape[2])
+        rows, by_group = (rows * signs, by_group.mT) if rows.size < by_group.size else (rows, (by_group * signs).mT)
+    return np.asarray(rows @ by_group).swapaxes(0, 1).reshape(*x.shape[:2], -1)
 
 
 def _map_bounds(product: Product) -> Callable[[Ranges, Types, Attributes], Bounds]:
