@@ -20,9 +20,9 @@ from icosa.serving import arrays
 from icosa.serving.encoder import EMBEDDING
 
 FEWEST_ROWS, FEWEST_LABELLED = 16, 100  # with fewer labels, one row is more than a point of accuracy
-_PART_SCORES = 1 << 25  # a language model is run on this many scores at a time, or else on one stream
+_PART_SCORES = 1 << 25  # a text model is run on this many scores at a time, or else on one stream
 _BLOCK_SCORES = 1 << 17  # scores that are worked on at a time, so that they stay in the cache
-_SAMPLE_SCORES = 1 << 22  # a language model's balanced error is taken on evenly spaced rows with at most this many
+_SAMPLE_SCORES = 1 << 22  # a text model's balanced error is taken on evenly spaced rows with at most this many
 
 
 def _row_scores(output: Array, labels: Array, kind: Kind, shares: Distributions | None) -> dict[str, Array]:
@@ -83,16 +83,20 @@ def _agreement(interface: Interface, before: Mapping[str, Array], after: Mapping
     }
 
 
+def _reads_text(interface: Interface) -> bool:
+    return bool(interface.language or interface.encoder)
+
+
 def parts(interface: Interface, rows: Rows) -> Iterator[Rows]:
-    """Cuts a language model's rows into groups of whole streams, whose scores fit in memory. Others stay whole."""
-    has_classes = rows.labels is None or rows.labels.size == rows.steps * rows.streams
-    if not (interface.language and has_classes):
+    """Cuts a text model's rows into groups of whole streams, whose outputs fit in memory. Others stay whole."""
+    labels_fit = rows.labels is None or rows.labels.size % (rows.steps * rows.streams) == 0
+    if not (_reads_text(interface) and labels_fit):
         yield rows
         return
-    count = max(1, _PART_SCORES // (rows.steps * interface.language[1].node.size))
+    count = max(1, _PART_SCORES // (rows.steps * sum(port.node.size for port in interface.outputs.values())))
     for first in range(0, rows.streams, count):
         chosen = np.s_[:, first : first + count]
-        labels = None if rows.labels is None else rows.labels.reshape(rows.steps, -1)[chosen].ravel()
+        labels = None if rows.labels is None else rows.labels.reshape(rows.steps, rows.streams, -1)[chosen].ravel()
         inputs = {name: x[chosen] for name, x in rows.inputs.items()}
         yield replace(rows, inputs=inputs, streams=min(count, rows.streams - first), labels=labels)
 
@@ -110,7 +114,7 @@ def _live_tokens(rows: Rows, *sides: Mapping[str, Array]) -> tuple[Rows, list[di
 class Comparison:
     """Scores outputs against reference outputs, a part of the rows at a time.
 
-    Of a language model it keeps a few figures a token, and a bounded sample of the scores. With `softmax`, the scores
+    Of a text model it keeps a few figures a row, and a bounded sample of the scores. With `softmax`, the scores
     of a language model, and an output named `logits`, are read as logits.
     """
 
@@ -160,8 +164,8 @@ class Comparison:
         def thinned(sides: tuple[dict[str, Array], ...], stride: int) -> Any:
             return tuple({name: np.ascontiguousarray(x[::stride]) for name, x in side.items()} for side in sides)
 
-        language = self._interface.language
-        while language and self._count * language[1].node.size > _SAMPLE_SCORES * self._stride:
+        scores = self._count * sum(x[0].size for x in old.values())
+        while _reads_text(self._interface) and scores > _SAMPLE_SCORES * self._stride:
             self._stride *= 2
             self._kept = [thinned(sides, 2) for sides in self._kept]
         self._kept.append(thinned((old, new), self._stride))

@@ -11,6 +11,7 @@ from text_models import run_command, run_guide, write_tokenizer
 from tiny_transformers import LONGEST, saved
 
 import icosa
+from icosa.measure import gap
 from icosa.serving import encoder
 from icosa.serving.text import LengthWarning
 
@@ -59,7 +60,9 @@ def tagger(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tagger")
     model, tokenizer = prepared(folder, "BertForTokenClassification", id2label=LABELS)
     (folder / "text.txt").write_text("some\ntext\n" * 10)
-    icosa.compile(folder, folder / "m.icosa", policy="integer", data=folder / "text.txt", precision="full")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gap, "_PART_SCORES", 7 * LONGEST * len(LABELS))
+        icosa.compile(folder, folder / "m.icosa", policy="integer", data=folder / "text.txt", precision="full")
     return folder / "m.icosa", model, tokenizer
 
 
