@@ -363,19 +363,22 @@ class Constants:
     """The one block of read-only data that the emitted code is given."""
 
     def __init__(self) -> None:
-        self._offsets: dict[bytes, int] = {}
-        self._size = 0
+        self._block = bytearray()
+        self._offsets: dict[int, int] = {}  # by the hash of the bytes that lie there
 
     def offset(self, array: Array) -> int:
         """Stores the array, unless it is there already, and gives its place in bytes."""
         content = np.ascontiguousarray(array).tobytes()
         content += bytes(-len(content) % ALIGNMENT)
-        if content not in self._offsets:
-            self._offsets[content], self._size = self._size, self._size + len(content)
-        return self._offsets[content]
+        offset = self._offsets.setdefault(hash(content), len(self._block))
+        if not self._block.startswith(content, offset):
+            offset = len(self._block)
+            self._block += content
+        return offset
 
     def add(self, base: Memory, array: Array) -> Memory:
         return replace(base.of(8) + self.offset(array), bits=8 * array.itemsize, read_only=True)
 
-    def content(self) -> bytes:
-        return b"".join(self._offsets) or bytes(ALIGNMENT)
+    def content(self) -> memoryview:
+        """The block itself, to which nothing can be added while this is held."""
+        return memoryview(self._block or bytes(ALIGNMENT)).toreadonly()

@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 import llvmlite
+import xxhash
 
 from icosa import backends, geometry, ir
 from icosa.backends.codegen.code import ALIGNMENT
@@ -19,7 +20,7 @@ from icosa.ir.errors import IcosaError
 
 MAX_BYTES = 1 << 30
 _HEADER = struct.Struct("<QQ")
-_DIGEST = 32
+_DIGEST = 16  # bytes of XXH3, which finds damage ten times as fast as SHA-256
 _UNUSABLE = (OSError, IcosaError, RuntimeError)  # the last means that there is no home folder
 
 
@@ -57,42 +58,42 @@ def read(key: str) -> memoryview | None:
     """What was written under `key`, unless it is damaged. It is mapped, so processes share one copy."""
     with suppress(*_UNUSABLE):
         content = files.mapped(_path(key))
-        if len(content) > _DIGEST and hashlib.sha256(content[_DIGEST:]).digest() == content[:_DIGEST]:
+        if len(content) > _DIGEST and xxhash.xxh3_128_digest(content[_DIGEST:]) == content[:_DIGEST]:
             return content[_DIGEST:]
     return None
 
 
-def write(key: str, *pieces: bytes | memoryview) -> None:
-    """A cache that cannot be written only costs time and memory."""
-    digest = hashlib.sha256()
+def write(key: str, *pieces: bytes | memoryview) -> memoryview | None:
+    """Gives the entry as `read` would, or None if the cache cannot be written, which only costs time and memory."""
+    digest = xxhash.xxh3_128()
     for piece in pieces:
         digest.update(piece)
     with suppress(*_UNUSABLE):
         folder().mkdir(0o700, parents=True, exist_ok=True)
         files.write_atomically(_path(key), [digest.digest(), *pieces])
         _trim(folder())
+        return files.mapped(_path(key))[_DIGEST:]
+    return None
 
 
-def _read_binary(key: str) -> Binary | None:
-    if not (content := read(key)):
-        return None
+def _decoded(content: memoryview) -> Binary:
     constants_at, code_at = _HEADER.unpack_from(content)
     facts = json.loads(bytes(content[_HEADER.size : constants_at]))
     facts["launches"] = [Launch(*launch) for launch in facts["launches"]]
     return Binary(bytes(content[code_at:]), content[constants_at:code_at], **facts)
 
 
-def _write_binary(key: str, binary: Binary) -> None:
+def _encoded(binary: Binary) -> list[bytes | memoryview]:
     facts = json.dumps({name: x for name, x in vars(binary).items() if name not in ("code", "constants")}).encode()
     facts += b" " * (-(_DIGEST + _HEADER.size + len(facts)) % ALIGNMENT)
     start = _HEADER.size + len(facts)
-    write(key, _HEADER.pack(start, start + len(binary.constants)), facts, binary.constants, binary.code)
+    return [_HEADER.pack(start, start + len(binary.constants)), facts, binary.constants, binary.code]
 
 
 def cached(key: str, make: Callable[[], Binary]) -> Binary:
     """The code that is kept under `key`. A missing or damaged entry is built again."""
-    if found := _read_binary(key):
-        return found
+    if found := read(key):
+        return _decoded(found)
     binary = make()
-    _write_binary(key, binary)
-    return _read_binary(key) or binary
+    written = write(key, *_encoded(binary))
+    return _decoded(written) if written else binary
