@@ -120,7 +120,11 @@ class Comparison:
 
     def __init__(self, interface: Interface, kinds: Mapping[str, Kind], softmax: bool = False) -> None:
         if not interface.outputs:
-            raise IcosaError("the model gives only its next state, so no gap can be measured: give it another output")
+            states = ", ".join(interface.states)
+            raise IcosaError(
+                f"the model gives only the next value of {states}, which makes that state, so no gap can be measured: "
+                f"add {states} to the data if it is an ordinary input, or give the model another output"
+            )
         self._interface, self._kinds = interface, kinds
         self._first, port = next(iter(interface.outputs.items()))
         self._is_embedding = self._first == EMBEDDING
