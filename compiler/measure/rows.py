@@ -125,19 +125,13 @@ class Data:
     def rows(self, interface: Interface) -> Rows:
         if isinstance(self.content, str):
             return (_line_rows if interface.encoder else _text_rows)(interface, self.content, self.text)
-        if not interface.outputs:
-            states = ", ".join(interface.states)
-            raise IcosaError(
-                f"the model gives only the next value of {states}, which makes that state, so no gap can be measured: "
-                f"add {states} to the data if it is an ordinary input, or give the model another output"
-            )
         interface = interface.laid_out(self.layout)
         is_ragged = interface.encoder and np.ndim(self.content.get(TOKENS, ())) < 3
         given = encoder.padded(interface, self.content) if is_ragged else self.content
         calls, count, _ = arrays.as_calls(interface.inputs, given)
         steps, streams = (count, 1) if interface.states else (1, count)
         labels = None if LABELS in interface.inputs else self.content.get(LABELS)
-        axis = next(iter(interface.outputs.values())).batch_axis
+        axis = next((port.batch_axis for port in interface.outputs.values()), 0)
         if labels is not None and axis and labels.ndim > axis:  # they lie as the output does
             labels = np.moveaxis(labels, axis, 0)
         inputs = {name: x.reshape(steps, streams, *interface.inputs[name].node.shape) for name, x in calls.items()}

@@ -110,7 +110,7 @@ class Frame:
 
     def following_states(self, stacked: bool) -> dict[str, Array]:
         """Each state's next value, named and laid out as the source model gives it."""
-        results = {}
+        results: dict[str, Array] = {}
         for name, port in self.interface.states.items():
             values = {"": port.decode(self.integers)}
             if self.raw:
