@@ -7,6 +7,7 @@ A record has 32 control bytes, and then 32 bytes for each term. Signs are applie
 bit of a word. A load from a byte earlier brings the other 16 bytes of a vector to that place, at no cost.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import ClassVar
 
@@ -32,10 +33,15 @@ from icosa.ir.types import Array
 _NEGATIVE, _NOT_HIGH, _NOT_LOW = 7, 6, 5
 _COUNT_MASK = 31
 
-# Which of the 32 lanes a byte belongs to. A cell lies where `unpacked` takes it from. Lane n's other bits lie in the
-# upper byte of word n, and those of lane 16 + n in the lower one.
-_CELL_LANES = np.arange(32).reshape(2, 2, 8).swapaxes(0, 1).ravel()
-_FLAG_LANES = np.arange(32).reshape(2, 16)[::-1].T.ravel()
+
+def _in_cell_order(lanes: Array) -> Array:
+    """A byte for each of 32 lanes, with each put where `unpacked` takes it from."""
+    return lanes.view(np.uint64).take([0, 2, 1, 3], -1).view(np.uint8)
+
+
+def _in_flag_order(lanes: Array) -> Array:
+    """The same, with lane n in the upper byte of word n, and lane 16 + n in the lower one."""
+    return np.asarray((lanes[..., :16].astype("<u2") << 8) | lanes[..., 16:]).view(np.uint8)
 
 
 def _halves(vector: Value) -> list[Value]:
@@ -56,12 +62,13 @@ class RealAvx2Kernel(Avx2Reads):
 
     def pack(self, codes: Array) -> Array:
         axes, negative, opposed, m, shift = kernel.decode(codes, self.alphabet)
-        count = shift.astype(np.uint8) - self.unbiased + np.uint8(16) * (np.arange(32) % 2 == 0)
+        count = shift.astype(np.uint8) - self.unbiased
+        count[:, ::2] += 16
         control = count | ((m.astype(np.uint8) ^ 3) << _NOT_LOW) | (negative.view(np.uint8) << _NEGATIVE)
-        planes = [control.take(_FLAG_LANES, 1)]
+        planes = [_in_flag_order(control)]
         for axis, differs in zip(axes, [False, *opposed], strict=True):
-            sign = (grids().flipped.take(axis) ^ differs).view(np.uint8) << 7
-            planes.append(grids().cells.take(axis).take(_CELL_LANES, 1) | sign.take(_FLAG_LANES, 1))
+            cells, is_flipped = (kernel.looked_up(table, axis) for table in self.cells())
+            planes.append(_in_cell_order(cells) | _in_flag_order((is_flipped ^ differs).view(np.uint8) << 7))
         return np.hstack(planes)
 
     def store_table(self, planes: list[Memory], table: Memory) -> None:
@@ -101,12 +108,12 @@ class RealAvx2Kernel(Avx2Reads):
         return [every, *(mean ^ odd_lanes for mean in means)]
 
     def block_fields(self, record: Memory) -> BlockFields:
-        def in_lanes(vector: Value, lanes: Array) -> Value:
-            return vector.shuffled(lanes.argsort()).resized(16, signed=False)
+        def in_lanes(vector: Value, order: Callable[[Array], Array]) -> Value:
+            return vector.shuffled(order(np.arange(32, dtype=np.uint8)).argsort()).resized(16, signed=False)
 
         control, *planes = (record.load(32 * n, 32) for n in range(1 + self.alphabet.terms))
-        flags = in_lanes(control, _FLAG_LANES)
-        cells = [in_lanes(plane, _CELL_LANES) & 127 for plane in planes]
-        signs = [in_lanes(plane, _FLAG_LANES) >> 7 for plane in planes]
+        flags = in_lanes(control, _in_flag_order)
+        cells = [in_lanes(plane, _in_cell_order) & 127 for plane in planes]
+        signs = [in_lanes(plane, _in_flag_order) >> 7 for plane in planes]
         m, e = ((flags >> _NOT_LOW) & 3) ^ 3, self.exponent(flags)
         return BlockFields(cells, signs, flags >> _NEGATIVE, m, e)

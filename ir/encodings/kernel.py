@@ -88,12 +88,18 @@ class Decoded(NamedTuple):
     shift: Array  # e + 2 for a pair, and e + 3 for a triple
 
 
+def looked_up(table: Array, indices: Array) -> Array:
+    """`table[indices]`, for a table of at most 256 bytes. It is several times faster than NumPy's own."""
+    found = indices.astype(np.uint8, copy=False).tobytes().translate(table.tobytes().ljust(256))
+    return np.frombuffer(found, table.dtype).reshape(indices.shape)
+
+
 def decode(codes: Array, alphabet: Alphabet) -> Decoded:
     *indices, m, e = alphabet.fields(codes)
     axis, negated = icosians.axis_and_sign()
-    negative, *later = (negated.take(g) for g in indices)
+    negative, *later = (looked_up(negated, g) for g in indices)
     opposed = [negative ^ sign for sign in later]
-    return Decoded([axis.take(g) for g in indices], negative, opposed, m, e + alphabet.shifts[-1])
+    return Decoded([looked_up(axis, g) for g in indices], negative, opposed, m, e + alphabet.shifts[-1])
 
 
 def _products(x: Array, unbiased: bool = False) -> Array:
