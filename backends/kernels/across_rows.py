@@ -38,15 +38,15 @@ class Groups(NamedTuple):
 
     weights: Memory
     routes: Memory
-    count: Value
+    number: Value
     runs: Value  # of each group
     size: Value  # the words of a group's results
-    bytes: Value  # of a group's weights
+    weight_bytes: Value  # of each group
 
 
 class Rows(NamedTuple):
     blocks: Value  # in each row of input
-    count: Value  # at least one, and at most a vector's lanes
+    number: Value  # of rows: at least one, and at most a vector's lanes
     x_stride: Value  # bytes from one row to the next
     y_stride: Value
 
@@ -84,11 +84,13 @@ def _transposed(vectors: list[Value]) -> list[Value]:
     lanes = vectors[0].lanes
     squares = np.arange(0, lanes, 4)[:, None]
 
-    def mixed(first: Value, second: Value, order: list[int], step: int) -> list[Value]:
-        return [first.shuffled((squares + order + start).ravel(), second) for start in (0, step)]
+    def mixed(first: Value, second: Value, order: list[int]) -> list[Value]:
+        """Takes words from the lower half of each square's row, and then likewise from the upper half."""
+        return [first.shuffled((squares + order + start).ravel(), second) for start in (0, 2)]
 
-    low, high = zip(*(mixed(*pair, [0, lanes, 1, lanes + 1], 2) for pair in (vectors[:2], vectors[2:])), strict=True)
-    return [part for pair in (low, high) for part in mixed(*pair, [0, 1, lanes, lanes + 1], 2)]
+    by_word, by_two_words = [0, lanes, 1, lanes + 1], [0, 1, lanes, lanes + 1]
+    upper, lower = mixed(vectors[0], vectors[1], by_word), mixed(vectors[2], vectors[3], by_word)
+    return [*mixed(upper[0], lower[0], by_two_words), *mixed(upper[1], lower[1], by_two_words)]
 
 
 class AcrossRows:
@@ -116,11 +118,11 @@ class AcrossRows:
         y_offsets, sums = x_offsets + self.lanes, scratch + self.fixed_words
         inputs = (sums + groups.size.times(self.lanes)).of(16)
 
-        self._store_offsets(x_offsets, rows.x_stride, rows.count)
-        self._store_offsets(y_offsets, rows.y_stride, rows.count)
+        self._store_offsets(x_offsets, rows.x_stride, rows.number)
+        self._store_offsets(y_offsets, rows.y_stride, rows.number)
         self._turn_inputs(x, x_offsets, rows.blocks, inputs)
         route_at, weights_at, y_at = (Variable(code.index(0)) for _ in range(3))
-        with code.loop(groups.count):
+        with code.loop(groups.number):
             with code.loop(groups.size) as output:
                 self._sums_of(sums, output).start(groups.runs)
             with code.loop(groups.runs):

@@ -48,7 +48,7 @@ class Avx2Kernel(Avx2Reads):
         indices = [(axis >> 2) | ((axis & 3) << 5) for axis in axes]
         signs = [
             _negated_components(axis) ^ (np.uint8(15) * flip)
-            for axis, flip in zip(axes, [False, *opposed], strict=True)
+            for axis, flip in zip(axes, [np.zeros_like(negative), *opposed], strict=True)
         ]
         # The lowest bit is always set: vpsignw would take a zero word to mean zero.
         words = bit_fields(

@@ -66,7 +66,7 @@ class RealAvx2Kernel(Avx2Reads):
         count[:, ::2] += 16
         control = count | ((m.astype(np.uint8) ^ 3) << _NOT_LOW) | (negative.view(np.uint8) << _NEGATIVE)
         planes = [_in_flag_order(control)]
-        for axis, differs in zip(axes, [False, *opposed], strict=True):
+        for axis, differs in zip(axes, [np.zeros_like(negative), *opposed], strict=True):
             cells, is_flipped = (kernel.looked_up(table, axis) for table in self.cells())
             planes.append(_in_cell_order(cells) | _in_flag_order((is_flipped ^ differs).view(np.uint8) << 7))
         return np.hstack(planes)

@@ -133,7 +133,7 @@ class DirectKernel(MapKernel):
         axes, negative, opposed, m, shift = kernel.decode(np.take_along_axis(self.codes, order, 1), self.alphabet)
         block, slot = np.divmod(outputs // self.width % self.together * self.slots + order, _ROW_SLOTS)
         scale = bit_fields((shift, 4), (m, 3), (negative, 1))
-        words = []
+        words: list[Array] = []
         for axis, is_negated in zip(axes, [np.zeros_like(negative), *opposed], strict=True):
             rows = np.moveaxis(_parts_of_axes()[is_negated.astype(int), axis], -1, 0) + block * len(_PARTS)
             words.append(bit_fields((scale if words else slot * _ENTRY, 8), *((row, 8) for row in rows)))

@@ -146,7 +146,9 @@ class PackedKernel(MapKernel):
         """Each block as a word. `tables` is the byte offset of its input's table."""
         axes, negative, opposed, m, shift = kernel.decode(codes, self.alphabet)
         word = (shift - self.alphabet.shifts[-1]) | (m << _MANTISSA_AT) | (negative.astype(np.uint32) << _SIGN_BIT)
-        for axis, is_negated, (start, _) in zip(axes, [False, *opposed], _ENTRY_FIELDS[len(axes)], strict=True):
+        for axis, is_negated, (start, _) in zip(
+            axes, [np.zeros_like(negative), *opposed], _ENTRY_FIELDS[len(axes)], strict=True
+        ):
             entry = axis + np.uint32(TABLE_SIZE) * is_negated
             word |= ((tables + entry * self.entry_stride) // _ENTRY_BYTES if self.offsets_in_words else entry) << start
         return np.asarray(word, np.uint32)

@@ -231,8 +231,8 @@ class TiledKernel(MapKernel):
         code, planes, groups = tables.code, rest[:3], Groups(*rest[3:])
         vector_size = self.lanes * self.components
         route_at, group_at, weights_at, y_at = (Variable(code.index(0)) for _ in range(4))
-        with code.loop(groups.count):
-            sums, group_start = y + y_at.advance(groups.size), group_at.advance(groups.bytes)
+        with code.loop(groups.number):
+            sums, group_start = y + y_at.advance(groups.size), group_at.advance(groups.weight_bytes)
             with code.loop(groups.size, self.lanes) as position:
                 WideSums(sums + position, self.lanes).start(groups.runs)
             with code.loop(groups.runs) as run:

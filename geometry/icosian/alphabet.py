@@ -17,6 +17,8 @@ ZERO = icosians.ORDER  # the index that stands for zero, one past the last icosi
 INDEX_BITS, MANTISSA_BITS, EXPONENT_BITS = 7, 2, 3
 MAX_SHIFT = (1 << EXPONENT_BITS) - 1
 
+type Fields = Sequence[NDArray[Any]] | NDArray[Any]  # one array, or one row of an array, for each field
+
 
 @cache
 def _points(shift: int) -> NDArray[np.float64]:
@@ -57,18 +59,18 @@ class Alphabet:
         *lower, e = (code >> start if start else code for start in self.starts)
         return [*(field & ((1 << width) - 1) for field, width in zip(lower, self.widths, strict=False)), e]
 
-    def codes(self, fields: Sequence[NDArray[Any]]) -> NDArray[np.uint32]:
+    def codes(self, fields: Fields) -> NDArray[np.uint32]:
         codes = np.zeros(np.broadcast_shapes(*(field.shape for field in fields)), np.uint32)
         for field, start in zip(fields, self.starts, strict=True):
             codes |= field.astype(np.uint32) << start
         return codes
 
-    def directions(self, indices: Sequence[NDArray[Any]]) -> NDArray[np.float64]:
+    def directions(self, indices: Fields) -> NDArray[np.float64]:
         """The sums of icosians, `[..., 4]`."""
         first, *others = (_points(shift).take(g, axis=0) for g, shift in zip(indices, self.shifts, strict=True))
         return np.asarray(sum(others, first))
 
-    def values(self, fields: Sequence[NDArray[Any]]) -> NDArray[np.float64]:
+    def values(self, fields: Fields) -> NDArray[np.float64]:
         """The quaternions, `[..., 4]`."""
         *indices, m, e = fields
         scale = np.ldexp(1 + m / 4, -e.astype(np.int32))

@@ -33,7 +33,7 @@ class _Grid:
         fields[: self.alphabet.terms, dropped] = ZERO
         fields[-1, dropped] = _TINY
         self.fields[..., k] = fields.reshape(self.fields.shape[:-1])
-        return self.alphabet.values(list(fields)).reshape(wanted.shape).astype(np.float32)
+        return self.alphabet.values(fields).reshape(wanted.shape).astype(np.float32)
 
 
 def _in_turn(weights: Array, factor: Array, grid: _Grid) -> Array:

@@ -24,7 +24,8 @@ _GRID = (11, 10, 25)  # so many cells along i, j and k cover the chamber
 _OCTAVE_BITS = 5  # an octave of the real component has 2^5 cells
 _LISTED = 4  # triples for each cell
 _FRACTION_BITS, _EXPONENT_BIAS = 23, 127  # of a float32
-_TOLERANCE = 1e-9
+_TOLERANCE = 1e-6  # a point this near to a wall of the chamber lies on it
+_TINY = np.float32(1e-9)  # keeps a distance of zero from being divided by
 
 
 class _Chambers(NamedTuple):
@@ -61,12 +62,12 @@ def _directions_in_chamber() -> Array:
     later = np.arange(ZERO, -1, -1)
     indices = np.stack(np.meshgrid(near_one, later, later, indexing="ij")).reshape(3, -1)
     sums = TRIPLES.directions(indices)
-    indices, sums = (x[(sums > -_TOLERANCE).all(1)] for x in (indices.T, sums))
-    centres = _INSIDE @ _chambers().folds.transpose(2, 0, 1).round(12)
-    is_next_to_one = (sums @ roots.T).max(1) < sums[:, 0] + _TOLERANCE
-    is_unfolded = (sums[:, 1:] @ centres.T).max(1) < sums[:, 1:] @ _INSIDE + 1e-6
-    indices = indices[is_next_to_one & is_unfolded]
-    return np.asarray(indices[np.argsort((indices != ZERO).sum(1), kind="stable")].T)
+    positive = np.flatnonzero((sums > -_TOLERANCE).all(1))
+    real, imaginary = sums[positive, 0], sums[positive, 1:]
+    is_next_to_one = (sums[positive] @ roots.T).max(1) < real + _TOLERANCE
+    is_unfolded = (imaginary @ _chambers().centres.T).max(1) < imaginary @ _INSIDE + _TOLERANCE
+    inside = indices[:, positive[is_next_to_one & is_unfolded]]
+    return np.asarray(inside[:, np.argsort((inside != ZERO).sum(0), kind="stable")])
 
 
 class _Table(NamedTuple):
@@ -83,7 +84,8 @@ def _table(mantissa_bits: int) -> _Table:
     mantissas = np.arange(0, 1 << MANTISSA_BITS, 1 << (MANTISSA_BITS - mantissa_bits))
     which, m, e = np.reshape(np.meshgrid(range(directions.shape[1]), mantissas, (1, 0, -1), indexing="ij"), (3, -1))
     fields = np.vstack([directions[:, which], m, e])
-    points, first = np.unique(TRIPLES.values(fields).round(9), axis=0, return_index=True)
+    values: Array = TRIPLES.values(fields).round(9)
+    points, first = np.unique(values, return_index=True, return_inverse=False, return_counts=False, axis=0)
 
     *slopes, scale = np.indices((*_GRID, 1 << _OCTAVE_BITS)).reshape(4, -1) + 0.5
     real = 1 + scale / (1 << _OCTAVE_BITS)
@@ -116,7 +118,7 @@ def nearest_triple(q: Array, mantissa_bits: int = MANTISSA_BITS) -> list[Array]:
     misses = table.points.take(listed, axis=1)
     misses -= np.vstack([significand, slopes * significand])[:, None]
     misses *= misses
-    nearest = best_row(1 / (misses.sum(0) + np.float32(_TOLERANCE)))[1]
+    nearest = best_row(1 / (misses.sum(0) + _TINY))[1]
     *indices, m, e = table.fields.take(listed.ravel().take(nearest * len(turn) + np.arange(len(turn))), axis=1)
 
     symmetry = ((chamber << 3) | sign_bits(imaginary)) << INDEX_BITS

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,6 +74,13 @@ def row_slices(rows: int, blocks_in_row: int, blocks: int = 4 * _CHUNK) -> Itera
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
+@cache
+def _every_pair() -> NDArray[np.float32]:
+    """The value of each code. One read of this table is five times as fast as decoding."""
+    first, second, m, e = PAIRS.fields(np.arange(1 << PAIRS.bits))
+    return PAIRS.values([first.clip(max=ZERO), second.clip(max=ZERO), m, e]).astype(np.float32)
+
+
 class SnappedMap(NamedTuple):
     """Block `[j, k]` stands for the value of `codes[j, k]`, times `2^exponents[j] * (1 + gains[j] / 8)`.
 
@@ -87,14 +95,18 @@ class SnappedMap(NamedTuple):
     def alphabet() -> Alphabet:
         return PAIRS
 
-    def _values_of(self, rows: slice) -> Array:
-        alphabet, scales = self.alphabet(), np.ldexp(1 + self.gains[rows] / (1 << GAIN_BITS), self.exponents[rows])
-        return np.asarray(alphabet.values(alphabet.fields(self.codes[rows])) * scales[:, None, None])
+    def _values_of(self, rows: slice, dtype: DTypeLike = np.float64) -> Array:
+        alphabet, codes = self.alphabet(), self.codes[rows]
+        scales = np.ldexp(1 + self.gains[rows] / (1 << GAIN_BITS), self.exponents[rows])[:, None, None]
+        fits_float32 = np.dtype(dtype) == np.float32 and scales.max() <= np.finfo(np.float32).max
+        if alphabet is PAIRS and self.codes.size >= _CHUNK and fits_float32:
+            return np.asarray(_every_pair().take(codes, 0) * scales.astype(np.float32))
+        return np.asarray(alphabet.values(alphabet.fields(codes)) * scales)
 
     def values(self, dtype: DTypeLike = np.float64) -> Array:
         values = np.empty((*self.codes.shape, 4), dtype)
         for rows in row_slices(*self.codes.shape):
-            values[rows] = self._values_of(rows)
+            values[rows] = self._values_of(rows, dtype)
         return values
 
     def error(self, weights: Array) -> float:

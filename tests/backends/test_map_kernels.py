@@ -19,7 +19,7 @@ from icosa.ir.encodings import PAIR, TRIPLE, kernel
 
 CPUS = ["x86-64-v4", EMULATED_AVX512, "x86-64-v3", "x86-64", "aarch64", "rv32i"]
 CASES = [
-    Case(components=4, outputs=70, fan_in=9, groups=1),
+    Case(components=4, outputs=70, fan_in=19, groups=1),
     Case(components=4, outputs=24, fan_in=9, groups=2),
     Case(components=1, outputs=45, fan_in=11, groups=None, rows=2),
     Case(components=4, outputs=37, fan_in=10, groups=None, encoding=PAIR),
