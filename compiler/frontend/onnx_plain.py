@@ -7,8 +7,9 @@ strings. QONNX's ops become the standard ops that define them.
 import json
 from typing import Any
 
+import numpy as np
 import onnx
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from icosa.frontend.onnx_qonnx import with_standard_quantisers
 from icosa.frontend.onnx_strings import number_strings, text
@@ -40,6 +41,26 @@ def plain_model(model: onnx.ModelProto) -> onnx.ModelProto:
     record = {_LABELS: json.dumps({"strings": strings, "columns": columns})} if strings or columns else {}
     helper.set_model_props(model, kept | record)
     return model
+
+
+def with_fixed_ranges(model: onnx.ModelProto) -> onnx.ModelProto | None:
+    """A copy in which no DynamicQuantizeLinear looks at its input's range, or None if the model has no such op.
+
+    That range spans the batch, so a row's rounding depends on its neighbours. Serving rounds each row as if it were
+    alone, and the copy shows whether anything else mixes rows.
+    """
+    if not any(node.op_type == "DynamicQuantizeLinear" for node in model.graph.node):
+        return None
+    copy = onnx.ModelProto.FromString(model.SerializeToString())
+    for node in copy.graph.node:
+        if node.op_type == "DynamicQuantizeLinear":
+            _, *parameters = node.output
+            values = zip((np.array(1 / 16, np.float32), np.array(128, np.uint8)), parameters, strict=True)
+            copy.graph.initializer.extend(numpy_helper.from_array(*pair) for pair in values)
+            node.op_type = "QuantizeLinear"
+            node.input.extend(parameters)
+            del node.output[1:]
+    return copy
 
 
 def labels_of(model: object) -> dict[str, Any] | None:

@@ -8,11 +8,12 @@ import numpy as np
 from icosa.frontend.converters import Call, UnsupportedError, converts
 from icosa.frontend.onnx_arithmetic import REDUCTIONS
 from icosa.frontend.onnx_layout import flat_index, one_hot
-from icosa.ir import build
+from icosa.ir import build, loop_building
 from icosa.ir.graph import Node, constant, make
 from icosa.ir.types import F32, Array
 
-_MOST_WRITES = 256  # at run-time indices, in one op
+_MOST_WRITES = 256  # at run-time indices, that are spelled out one by one
+_MOST_COPIED = 1 << 30  # elements, over all turns of a loop of writes
 _MOST_PAIRS = 1 << 24  # of a place and an update that may be meant for it
 _REDUCTIONS = {"add": "ReduceSum", "mul": "ReduceProd", "max": "ReduceMax", "min": "ReduceMin", "mean": "ReduceSum"}
 
@@ -58,6 +59,16 @@ def _overwrite(x: Node, updates: Node, places: Any) -> Node:
     return build.select_elements(build.concat([build.reshape(x, -1), build.reshape(updates, -1)], 0), index)
 
 
+def _written_in_a_loop(table: Node, rows: Node, places: Node) -> Node:
+    """Writes one row a turn. Machine code does so in place, but the reference copies the table each time."""
+    if table.dtype != F32 or places.size * table.size > _MOST_COPIED:
+        raise UnsupportedError(f"over {_MOST_WRITES} indices that depend on the data, into integers or a large tensor")
+    turn = make("loop", constant(places.size))
+    old = loop_building.carry(table, turn)
+    new = make("update", old, build.take(rows, build.reshape(turn, 1)), build.take(places, turn), axis=0)
+    return loop_building.after(old, loop_building.end_loop(turn, {old: new}))
+
+
 @converts("ScatterND")
 def _scatter_nd(call: Call) -> Node:
     x, index, updates = call[0], call[1], call[2]
@@ -68,9 +79,9 @@ def _scatter_nd(call: Call) -> Node:
     if index.data is not None:
         return _overwrite(x, updates, tuple(np.moveaxis(index.array, -1, 0)))
     places, row_shape = build.reshape(flat_index(index, x.shape), -1), x.shape[index.shape[-1] :]
-    if places.size > _MOST_WRITES:
-        raise UnsupportedError(f"over {_MOST_WRITES} indices that depend on the data")
     table, rows = build.reshape(x, -1, *row_shape), build.reshape(updates, -1, *row_shape)
+    if places.size > _MOST_WRITES:
+        return build.reshape(_written_in_a_loop(table, rows, places), *x.shape)
     for n in range(places.size):
         table = make("update", table, build.sliced(rows, 0, n, n + 1), build.take(places, np.array(n)), axis=0)
     return build.reshape(table, *x.shape)

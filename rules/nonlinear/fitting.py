@@ -91,7 +91,7 @@ def banned_function(function: Function, tolerance: float) -> str | None:
 
 def tabulated_function(entries: Array, tolerance: float) -> str | None:
     """The shape that a table follows, allowing for its rounding. Of two that fit equally, the allowed one."""
-    steps = np.diff(np.unique(entries))
+    steps = np.diff(np.unique(entries).astype(np.float64))  # in float32, a ratio of two could overflow
     if len(steps) < 4 or not np.isfinite(entries).all():
         return None
     on_grid = np.allclose(steps / steps.min(), np.rint(steps / steps.min()), atol=1e-3)
