@@ -14,8 +14,8 @@ from icosa.ir.types import Array
 UNREAD = -128  # the shift of a channel that has no weights, so that a huge value there costs the others nothing
 _WIDEST_SHIFT = 40
 _LEAST_SPREAD = 1.5  # octaves: channels that are closer in size than this are left alone
-_LONGEST_RUN = 16  # blocks
-_MIXING_GAIN = 0.8  # a transform must cut the expected error energy to this share
+_LONGEST_RUN = 64  # blocks
+MIXING_GAIN = 0.8  # a transform must cut the expected error energy to this share
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Basis:
 class Channels:
     """The energy of each input channel of a static map, as `[input blocks, 4]`."""
 
-    weights: Array  # summed over the outputs that read it
+    weights: Array  # its share of each output's weights, summed. An output has its own exponent, so all count alike
     inputs: Array | None  # its mean square, if there is data
 
     @staticmethod
@@ -63,7 +63,9 @@ class Channels:
         """`mean_squares` is `[groups, fan_in, 4]`. A quaternion meets all of a block, so its channels count as one."""
         grouped = weights.reshape(len(route), -1, *weights.shape[1:])
         columns, inputs = np.zeros((blocks, 4)), np.zeros((blocks, 4))
-        np.add.at(columns, route, np.einsum("gofc,gofc->gfc", grouped, grouped, dtype=np.float64))
+        sizes = np.einsum("gofc,gofc->go", grouped, grouped, dtype=np.float64)
+        shares = np.divide(1, sizes, out=np.zeros_like(sizes), where=sizes > 0)
+        np.add.at(columns, route, np.einsum("gofc,gofc,go->gfc", grouped, grouped, shares, dtype=np.float64))
         if mean_squares is not None:
             np.maximum.at(inputs, route, mean_squares)
         if components == 4:
@@ -71,7 +73,7 @@ class Channels:
         return Channels(columns, inputs if inputs[columns > 0].any() else None)
 
 
-def _shifts(channels: Channels) -> Array | None:
+def channel_shifts(channels: Channels) -> Array | None:
     """Shifts that share each channel's importance evenly between its weights and its input.
 
     With no data, all channels are taken to matter equally, so the weights are levelled. Both rounding errors then stay
@@ -92,7 +94,7 @@ def _shifts(channels: Channels) -> Array | None:
     return shifts
 
 
-def _longest_run(route: Array, blocks: int) -> int:
+def longest_run(route: Array, blocks: int) -> int:
     """The longest runs that every group reads whole, so that mixing them makes no output read another input."""
     run = _LONGEST_RUN
     while run > 1:
@@ -104,16 +106,11 @@ def _longest_run(route: Array, blocks: int) -> int:
     return run
 
 
-def _mixing_pays(channels: Channels, shifts: Array | None, run: int) -> bool:
+def mixing_helps_weights(channels: Channels, basis: Basis) -> bool:
     """A block's error is in proportion to its weights, and meets all of its inputs. A mixed run acts as one block."""
-    if channels.inputs is None or run == 1:
+    if channels.inputs is None:
         return False
-    squares = 1.0 if shifts is None else np.ldexp(1.0, 2 * shifts.astype(np.int32))
+    squares = 1.0 if basis.shifts is None else np.ldexp(1.0, 2 * basis.shifts.astype(np.int32))
     weights, inputs = (channels.weights / squares).sum(1), (channels.inputs * squares).sum(1)
-    mixed = weights.reshape(-1, run).sum(1) @ inputs.reshape(-1, run).sum(1) / run
-    return bool(mixed < _MIXING_GAIN * (weights @ inputs))
-
-
-def choose_basis(channels: Channels, route: Array, may_mix: bool) -> Basis:
-    shifts, run = _shifts(channels), _longest_run(route, len(channels.weights))
-    return Basis(shifts, run if may_mix and _mixing_pays(channels, shifts, run) else 1)
+    mixed = weights.reshape(-1, basis.run).sum(1) @ inputs.reshape(-1, basis.run).sum(1) / basis.run
+    return bool(mixed < MIXING_GAIN * (weights @ inputs))

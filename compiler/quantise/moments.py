@@ -62,34 +62,38 @@ class Moments:
         """`[groups, fan_in, 4]`."""
         return (self._squares / self.rows).reshape(*self._site.route.shape, 4)
 
-    def _form(self, basis: Basis) -> Array | None:
-        """The error of an output as a quadratic form in its weights' errors, for weights in that basis."""
+    def _in_basis(self, moments: Array, basis: Basis) -> Array:
+        groups, size, _ = moments.shape
+        for _ in range(2):  # the columns, and then the rows
+            changed = basis.of_inputs(moments.reshape(groups, size, -1, 4), self._site.route)
+            moments = changed.reshape(groups, size, size).mT
+        return moments
+
+    def _form(self) -> Array | None:
+        """The error of an output as a quadratic form in its weights' errors."""
         if self._products is None:
             return None
-        route, components, (groups, size) = self._site.route, self._site.components, self._peaks.shape
-        moments = self._products * self._peaks[:, :, None] * self._peaks[:, None]
-        for _ in range(2):  # the columns, and then the rows
-            moments = basis.of_inputs(moments.reshape(groups, size, -1, 4), route).reshape(groups, size, size).mT
-        return _in_weights(moments, components)
+        return _in_weights(self._products * self._peaks[:, :, None] * self._peaks[:, None], self._site.components)
 
     def hessian(self, basis: Basis) -> Array | None:
-        """That form, drawn towards the identity: more so the fewer rows there are, so that it fits no accident."""
-        if (form := self._form(basis)) is None:
+        """That form in a basis, drawn towards the identity, and more so the fewer rows there are."""
+        if (form := self._form()) is None:
             return None
+        form = self._in_basis(form, basis)
         size = form.shape[1]
         mean = np.trace(form, axis1=1, axis2=2)[:, None, None] / size
         form /= np.where(mean > 0, mean, 1)
         form[:, *np.diag_indices(size)] += _DAMPING + size / (4 * self.rows * self._site.components)
         return form
 
-    def correlations(self, damping: float) -> Array | None:
-        """That form with every channel brought to the same size, and `damping` added to its diagonal."""
-        if (form := self._form(Basis())) is None:
+    def correlations(self, run: int, damping: float) -> Array | None:
+        """That form with every channel brought to the same size, `damping` added to its diagonal, and runs mixed."""
+        if (form := self._form()) is None:
             return None
         sizes = np.sqrt(form.diagonal(axis1=1, axis2=2)).clip(np.finfo(float).tiny ** 0.5)
         form /= sizes[:, :, None] * sizes[:, None]
         form[:, *np.diag_indices(form.shape[1])] = 1 + damping
-        return form
+        return self._in_basis(form, Basis(run=run)) / run
 
 
 def _in_weights(moments: Array, components: int) -> Array:

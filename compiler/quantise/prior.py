@@ -64,7 +64,7 @@ class _PriorQuantiser(Quantiser):
         self._moments = moments
 
     def _last_snap(self, site: Site, basis: Basis, level: EncodedLevel) -> Snapper:
-        hessian = self._moments[site].correlations(_DAMPING) if site in self._moments else None
+        hessian = self._moments[site].correlations(basis.run, _DAMPING) if site in self._moments else None
         if hessian is None:
             return self._plain_snap
 

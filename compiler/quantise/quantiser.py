@@ -9,7 +9,7 @@ from icosa.ir.encodings.encoding import Encoding
 from icosa.ir.errors import IcosaError
 from icosa.ir.graph import Node
 from icosa.ir.types import Array
-from icosa.quantise.basis import Basis, Channels, choose_basis
+from icosa.quantise.basis import Basis, Channels, channel_shifts, longest_run
 from icosa.quantise.sites import Site, by_node
 from icosa.quantise.weights import (
     EXACT,
@@ -28,6 +28,7 @@ from icosa.quantise.weights import (
 
 AUTO = "auto"
 _MOST_SAFE_PRODUCTS = 2048
+_LONG_ROW = 64  # blocks
 type Plan = Mapping[Site, Level]
 
 
@@ -91,19 +92,25 @@ class Quantiser:
         """The mean square of each group's inputs, `[groups, fan_in, 4]`, if that is known."""
         return None
 
-    def _basis(self, site: Site) -> Basis:
+    def _should_mix(self, site: Site, channels: Channels, mixed: Basis, level: EncodedLevel) -> bool:
+        """In a long row, one value can be so far above the rest that 11 bits are too few. Mixing spreads it out."""
+        return level is not PAIR and site.fan_in >= _LONG_ROW
+
+    def _basis(self, site: Site, level: EncodedLevel) -> Basis:
         if not site.is_static:
             return Basis()
         channels = Channels.of(site.array, site.route, site.input_blocks, site.components, self._mean_squares(site))
-        return choose_basis(channels, site.route, may_mix=not site.wants_groups_apart)
+        mixed = Basis(channel_shifts(channels), longest_run(site.route, site.input_blocks))
+        may_mix = mixed.run > 1 and bool(site.maps) and not site.wants_groups_apart
+        return mixed if may_mix and self._should_mix(site, channels, mixed, level) else Basis(mixed.shifts)
 
     def _is_wide(self, site: Site, basis: Basis, level: EncodedLevel) -> bool:
-        return level.parts > 1 and site.reads_exact_values and site.keeps_small_values
+        return level.parts > 1 and basis.run == 1 and site.reads_exact_values and site.keeps_small_values
 
     def _reading(self, site: Site, level: EncodedLevel) -> Reading:
         if self.method.is_variant or site.is_on_alphabet:
             return Reading()
-        basis = self._basis(site)
+        basis = self._basis(site, level)
         return Reading(basis, rounded=True, wide=self._is_wide(site, basis, level), by_group=site.wants_groups_apart)
 
     def _plain_snap(self, encoding: Encoding, weights: Array) -> SnappedMap:
