@@ -116,7 +116,7 @@ def test_an_output_that_only_predicts_the_next_input_is_no_state():
     save("(float[n,3] obs, float[n,3] act) => (float[n,3] next_obs) {next_obs = Add(obs, act)}")
     feeds = {"obs": normal(20, 3), "act": normal(20, 3)}
     assert_matches(compiled(data=feeds).run(feeds), feeds)
-    with pytest.raises(icosa.IcosaError, match="no gap can be measured"):
+    with pytest.raises(icosa.IcosaError, match="add obs to the data"):
         compiled(data={"act": feeds["act"]})
 
 
