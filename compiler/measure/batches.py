@@ -9,6 +9,7 @@ from icosa.frontend.batch_axis import Batch
 from icosa.frontend.input_axes import BatchAxes
 from icosa.frontend.locations import locate
 from icosa.frontend.onnx_graph import Imported
+from icosa.frontend.onnx_plain import with_fixed_ranges
 from icosa.frontend.source import Reading, Source
 from icosa.ir.errors import IcosaError
 from icosa.ir.graph import Program, next_name
@@ -78,12 +79,15 @@ def batching(source: Source, single: Program, axes: BatchAxes, shapes: Mapping[s
     plain = Batching(Layout({}, following))
     if isinstance(source.model, Program) or not axes:
         return plain
-    reading = Reading(source, source.model, shapes or {})
+    steady = with_fixed_ranges(source.model)  # if there is one, the source must be run a row at a time
+    reading = Reading(source, steady or source.model, shapes or {})
     inputs = {x.name: x for x in single.inputs}
     others = (axis for axis in reading.inputs.dynamic if axes.get(axis.input) != axis.position)
     batch = Batch(axes, {axis.key: inputs[axis.input].shape[axis.position] for axis in others})
+    if steady:
+        single = reading.imported(batch, 1).program
     try:
-        found, is_tried = _checked(reading, source.model.graph, single, batch)
+        found, is_tried = _checked(reading, (steady or source.model).graph, single, batch)
     except _MixedRowsError as fault:
         if reading.inputs.is_fixed(axes):  # the user asked for calls of one row
             return plain
@@ -98,4 +102,4 @@ def batching(source: Source, single: Program, axes: BatchAxes, shapes: Mapping[s
     everywhere = {name: axes.get(name) for name in inputs} | found.axes
     unusual = {name: axis for name, axis in everywhere.items() if axis != 0 and name not in states}
     is_first = not any(axes.values()) and not unusual and found.axes.keys() == single.outputs.keys()
-    return Batching(Layout(unusual, following), is_first and is_tried)
+    return Batching(Layout(unusual, following), is_first and is_tried and not steady)

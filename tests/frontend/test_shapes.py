@@ -112,6 +112,13 @@ def test_time_that_the_state_does_not_carry_is_refused():
         compiled()
 
 
+def test_dynamic_quantisation_is_served_a_row_at_a_time():
+    save("(float[n,3] x) => (float[n,3] y) {q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z)}")
+    x = normal(20, 3) * np.float32([[1], [1000]] * 10)
+    served = compiled(data={"x": x}).run({"x": x})["y"]
+    assert relative_error(served[0], run_onnx("m.onnx", {"x": x[:1]})["y"][0]) < 0.01
+
+
 def test_an_output_that_only_predicts_the_next_input_is_no_state():
     save("(float[n,3] obs, float[n,3] act) => (float[n,3] next_obs) {next_obs = Add(obs, act)}")
     feeds = {"obs": normal(20, 3), "act": normal(20, 3)}
