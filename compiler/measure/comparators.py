@@ -12,7 +12,7 @@ import onnx
 from icosa.frontend.tensors import WeightStore, graph_inputs, numpy_type
 from icosa.frontend.text_models import TextSource
 from icosa.ir.errors import IcosaError, first_line
-from icosa.ir.graph import INPUT, Node, Program, next_name
+from icosa.ir.graph import CONST, INPUT, Node, Program, next_name
 from icosa.ir.types import F32, Array
 from icosa.measure import token_runs
 from icosa.measure.evaluation import walk
@@ -81,6 +81,7 @@ def onnx_step(model: onnx.ModelProto, store: WeightStore, program: Program, batc
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1  # one thread sums in one order
+    options.add_session_config_entry("session.x64quantprecision", "1")  # without VNNI, 8-bit sums would saturate
     if isinstance(store, Path):
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(store.resolve()))
     elif store:
@@ -129,7 +130,7 @@ def run_onnx_runtime(pipeline: Pipeline, rows: Rows, batched: bool) -> Arrays:
 
 def is_large(program: Program) -> bool:
     """Whether a float program has so many weights that each further copy of them counts."""
-    return sum(node.size for node in program.nodes if node.data is not None) > _LARGE_WEIGHTS
+    return sum(node.size for node in program.nodes if node.op == CONST and node.dtype == F32) > _LARGE_WEIGHTS
 
 
 def named(unavailable: UnavailableError | None) -> dict[str, str]:
