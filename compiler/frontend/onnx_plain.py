@@ -12,7 +12,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from icosa.frontend.onnx_qonnx import with_standard_quantisers
-from icosa.frontend.onnx_strings import number_strings, text
+from icosa.frontend.onnx_strings import number_strings, string_ports, text
 
 _LABELS = "icosa.labels"  # the key of the metadata that records what was replaced
 
@@ -32,13 +32,14 @@ def _unzip_maps(graph: onnx.GraphProto) -> dict[str, list[Any]]:
 
 def plain_model(model: onnx.ModelProto) -> onnx.ModelProto:
     """The rewritten model. `model` itself may be changed."""
-    strings = number_strings(model.graph)
+    ports, strings = string_ports(model.graph), number_strings(model.graph)
     columns = _unzip_maps(model.graph)
     if columns and not any(entry.domain in ("", "ai.onnx") for entry in model.opset_import):
         model.opset_import.append(helper.make_opsetid("", 13))
     model = with_standard_quantisers(model)
     kept = {entry.key: entry.value for entry in model.metadata_props if entry.key != _LABELS}
-    record = {_LABELS: json.dumps({"strings": strings, "columns": columns})} if strings or columns else {}
+    labels = {"strings": strings, "string_ports": ports if strings else [], "columns": columns}
+    record = {_LABELS: json.dumps(labels)} if strings or columns else {}
     helper.set_model_props(model, kept | record)
     return model
 
@@ -64,6 +65,6 @@ def with_fixed_ranges(model: onnx.ModelProto) -> onnx.ModelProto | None:
 
 
 def labels_of(model: object) -> dict[str, Any] | None:
-    """What `plain_model` replaced, if anything: the `strings` in order, and the class of each output's `columns`."""
+    """What `plain_model` replaced, if anything: the `strings`, their ports, and the classes of outputs' `columns`."""
     entries = model.metadata_props if isinstance(model, onnx.ModelProto) else []
     return next((json.loads(entry.value) for entry in entries if entry.key == _LABELS), None)

@@ -81,6 +81,11 @@ def _number_attributes(node: onnx.NodeProto, positions: dict[bytes, int]) -> Non
     node.attribute.extend(replaced.attribute)
 
 
+def string_ports(graph: onnx.GraphProto) -> list[str]:
+    """The names of the inputs and outputs that hold strings."""
+    return [x.name for x in (*graph.input, *graph.output) if x.type.tensor_type.elem_type == TensorProto.STRING]
+
+
 def number_strings(graph: onnx.GraphProto) -> list[str]:
     """Changes the graph, and returns the list. It starts with the class labels, in the classifier's order."""
     values = _string_values(graph)
