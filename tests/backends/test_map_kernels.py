@@ -10,12 +10,15 @@ from onnx_exports import NEITHER_OR_ALL, assert_exact
 
 from icosa.backends import targets
 from icosa.backends.kernels import block_kernel
+from icosa.backends.kernels.maps import Tile
 from icosa.backends.kernels.registry import kernel_for
+from icosa.backends.kernels.tiled import TiledKernel
 from icosa.backends.targets import nvidia
 from icosa.backends.targets.cuda import audit_sass
 from icosa.geometry.icosian import icosians
 from icosa.geometry.icosian.snap import Snap
 from icosa.ir.encodings import PAIR, TRIPLE, kernel
+from icosa.serving.machine_code import audit_code
 
 CPUS = ["x86-64-v4", EMULATED_AVX512, "x86-64-v3", "x86-64", "aarch64", "rv32i"]
 CASES = [
@@ -65,6 +68,27 @@ def test_rounding_errors_average_out_over_rows(rng, encoding):
 @pytest.mark.parametrize("target", CPUS)
 def test_each_cpu_gives_the_references_integers(rng, tmp_path, monkeypatch, target):
     assert_target_agrees(target, *program_of_maps(rng, CASES + MANY_ROWS), tmp_path, monkeypatch)
+
+
+def test_the_avx512_code_passes_its_audit(rng):
+    target = targets.TARGETS["x86-64-v4"]
+    binary = targets.build(program_of_maps(rng, CASES + MANY_ROWS)[0].program, target)
+    assert audit_code(binary.code, target)[1].ok
+
+
+def test_a_count_of_rows_at_run_time_in_parts(rng, tmp_path, monkeypatch):
+    """Each map is emitted as its parts, one after the other, with the count as a value."""
+    construct, emit = TiledKernel.__init__, TiledKernel.emit
+
+    def emit_parts(self, machine, constant, tile):
+        count = machine.code.index(len(tile.rows))
+        with machine.code.loop(self.parts) as part:
+            emit(self, machine, constant, Tile(tile.rows[:2], tile.scratch, part, count))
+
+    monkeypatch.setattr(TiledKernel, "__init__", lambda self, node, _, rows: construct(self, node, 3, rows))
+    monkeypatch.setattr(TiledKernel, "emit", emit_parts)
+    cases = [Case(components=1, outputs=170, fan_in=9, groups=1, rows=rows) for rows in (35, 51)]
+    assert_target_agrees("x86-64-v3", *program_of_maps(rng, cases), tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("wide_blocks", [1 << 15, 64])
