@@ -1,4 +1,4 @@
-"""Times the map kernels alone on one core, in blocks a second. It needs only NumPy's random codes, and no model."""
+"""Times the map kernels alone on one core, in blocks a second: `kernels.py [PART OF A NAME [TARGET]]`."""
 
 import sys
 import time

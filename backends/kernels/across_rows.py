@@ -162,7 +162,7 @@ class AcrossRows:
             for kind, component, sign in terms:
                 entry = entry + scaled[component][kind] if sign > 0 else entry - scaled[component][kind]
             for is_negated, value in ((flipped, entry), (not flipped, -entry)):
-                table.store((int(cell) | int(is_negated) << _SIGN_BIT) * self.lanes, value)
+                table.store((int(cell) | (int(is_negated) << _SIGN_BIT)) * self.lanes, value)
 
     def _decode(self, records: Memory, addresses: Memory) -> None:
         """For each component and record: the byte offsets of each term's entries, and then those of the scales."""

@@ -4,7 +4,7 @@ A byte shuffle reads 16 entries, and a table has 60. So an entry is taken as the
 geometry/icosian/grids.py: four shuffles give both bytes of both, for 32 blocks.
 
 A record has 32 control bytes, and then 32 bytes for each term. Signs are applied by vpsignw, which looks at the top
-bit of a word. A load from a byte earlier brings the other 16 bytes of a vector to that place, at no cost.
+bit of a word. A load from one byte earlier brings the other 16 bytes of a vector to that place, at no cost.
 """
 
 from collections.abc import Callable

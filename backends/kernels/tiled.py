@@ -75,20 +75,6 @@ class TiledKernel(MapKernel):
     def row_tiles(self) -> list[RowTile]:
         """The sizes in which that kernel is worth using, from the largest."""
 
-    def cells(self) -> tuple[Array, Array]:
-        """The number by which a record names each axis and then zero, and whether that stands for the axis negated."""
-        return np.arange(kernel.TABLE_SIZE), np.zeros(kernel.TABLE_SIZE, bool)
-
-    def divided(self, product: Value, shift: Value) -> Value:
-        """`product / 2^shift`, with this op's rounding."""
-        if self.unbiased:
-            product += (product.code.constant(1, 16, product.lanes) << shift) >> 1
-        return product >> shift
-
-    def shifted_alike(self, vector: Value, count: Memory) -> Value:
-        """Shifts every 16-bit lane right by one count, which is stored in 64 bits."""
-        return vector >> count.of(16).load()
-
     def __init__(self, node: Node, parts: int, rows: int) -> None:
         super().__init__(node)
         self.record_size = self.record_sizes[self.alphabet.terms]
@@ -130,6 +116,20 @@ class TiledKernel(MapKernel):
                 own[:] = self.pack(in_order[groups, runs].reshape(-1, self.lanes)).reshape(own.shape)
         return records
 
+    def cells(self) -> tuple[Array, Array]:
+        """The number by which a record names each axis and then zero, and whether that stands for the axis negated."""
+        return np.arange(kernel.TABLE_SIZE), np.zeros(kernel.TABLE_SIZE, bool)
+
+    def divided(self, product: Value, shift: Value) -> Value:
+        """`product / 2^shift`, with this op's rounding."""
+        if self.unbiased:
+            product += (product.code.constant(1, 16, product.lanes) << shift) >> 1
+        return product >> shift
+
+    def shifted_alike(self, vector: Value, count: Memory) -> Value:
+        """Shifts every 16-bit lane right by one count, which is stored in 64 bits."""
+        return vector >> count.of(16).load()
+
     @staticmethod
     def byte_order(code: Code, order: list[int]) -> Value:
         """Turns the indices of a shuffle of 16-bit words into those of a shuffle of bytes."""
@@ -155,9 +155,8 @@ class TiledKernel(MapKernel):
     def _fill_planes(self, machine: Machine, x: Memory, planes: list[Memory]) -> None:
         def scale(position: Value, lanes: int) -> None:
             each_block_then_its_negative = (np.arange(lanes).reshape(-1, 1, 4) + np.array([[0], [lanes]])).ravel()
-            for plane, scaled in zip(
-                planes, kernel.scalings(x.load(position, lanes).resized(16), self.unbiased), strict=True
-            ):
+            scalings = kernel.scalings(x.load(position, lanes).resized(16), self.unbiased)
+            for plane, scaled in zip(planes, scalings, strict=True):
                 plane.store(position << 1, scaled.shuffled(each_block_then_its_negative, -scaled))
 
         machine.sweep(4 * self.blocks, scale, self.lanes)
@@ -185,11 +184,15 @@ class TiledKernel(MapKernel):
         return Groups(weights, routes, stop - first, *sizes), first.times(group_size)
 
     def emit(self, machine: Machine, constant: AddConstant, tile: Tile) -> None:
-        code, first = machine.code, tile.rows[0]
-        groups, start = self._groups(code, constant, tile.part)
+        groups, start = self._groups(machine.code, constant, tile.part)
         if len(tile.rows) == 1:
-            self._emit_row(machine, groups, replace(first, y=first.y + start), tile.scratch)
-            return
+            self._emit_row(machine, groups, replace(tile.rows[0], y=tile.rows[0].y + start), tile.scratch)
+        else:
+            self._emit_rows(machine, constant, tile, groups, start)
+
+    def _emit_rows(self, machine: Machine, constant: AddConstant, tile: Tile, groups: Groups, start: Value) -> None:
+        """Takes the rows in the largest tiles that pay, and the rest one by one."""
+        code, first = machine.code, tile.rows[0]
         x_stride, y_stride = _distance(first.x, tile.rows[1].x), _distance(first.y, tile.rows[1].y)
         left = Variable(code.index(tile.count or len(tile.rows)))
         x_at, y_at = Variable(code.index(0)), Variable(start << 2)  # in bytes
@@ -206,9 +209,8 @@ class TiledKernel(MapKernel):
         for size, across in self.across_rows:
             if tile.count or known >= size.fewest:
                 with turns(size) as (row, count):
-                    across.emit(
-                        constant, groups, row, Rows(code.index(self.blocks), count, x_stride, y_stride), tile.scratch
-                    )
+                    rows = Rows(code.index(self.blocks), count, x_stride, y_stride)
+                    across.emit(constant, groups, row, rows, tile.scratch)
                 known -= rounded_up(known - (size.fewest - 1), size.lanes)
         if tile.count or known > 0:
             with turns(RowTile(1, 1)) as (row, _):
@@ -222,9 +224,8 @@ class TiledKernel(MapKernel):
         if not self.static:
             self._fill_offsets(machine, row.route, offsets)
         # Maps share their inner loops, which keeps those in the instruction cache.
-        machine.code.outlined(
-            f"{type(self).__name__}_{self.kind}", self._loops, offsets, tables, row.y, *planes, *groups
-        )
+        name = f"{type(self).__name__}_{self.kind}"
+        machine.code.outlined(name, self._loops, offsets, tables, row.y, *planes, *groups)
 
     def _loops(self, offsets: Memory, tables: Memory, y: Memory, *rest: Any) -> None:
         """The body of the shared function. `rest` has the three planes, and then the fields of the groups."""

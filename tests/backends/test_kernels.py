@@ -49,10 +49,8 @@ def test_the_reported_bytes_are_those_that_each_kernel_emits(tmp_path, monkeypat
     """A map's weights are the largest constant in its code."""
     _, artifact = one_map(tmp_path, expanded(rng.normal(size=(*shape, 4))))
     program, reported = Artifact.load(artifact).program, icosa.inspect(artifact)["weights"]["bytes_by_target"]
-    sizes, add = [], Constants.add
-    monkeypatch.setattr(
-        Constants, "add", lambda self, base, array: sizes.append(array.nbytes) or add(self, base, array)
-    )
+    sizes, offset = [], Constants.offset
+    monkeypatch.setattr(Constants, "offset", lambda self, array: sizes.append(array.nbytes) or offset(self, array))
     monkeypatch.setattr(targets.Target, "generate", lambda *_: b"")
     for name, count in reported.items():
         sizes.clear()
