@@ -12,13 +12,13 @@ from icosa.lowering.precision import Precisions
 from icosa.lowering.scaled import UNKNOWN, Scaled
 
 
-def _only_maps_read(program: Program, node: Node, row: int) -> bool:
+def _only_maps_read(program: Program, precisions: Precisions, node: Node, row: int) -> bool:
     """Whether each use is by a map that takes whole rows of this size. It would align their exponents anyway."""
 
     def is_such_a_map(user: Node) -> bool:
         if user.op == "reshape":
-            return _only_maps_read(program, user, row)
-        return user.op == "quaternion_map" and node.shape[1] % row == 0
+            return _only_maps_read(program, precisions, user, row)
+        return precisions.rounds_rows(user) and node.shape[1] % row == 0
 
     users = program.users[node]
     return bool(users) and node not in program.outputs.values() and all(map(is_such_a_map, users))
@@ -60,7 +60,7 @@ class InterfaceLowering:
         if is_state:
             shares = self._precisions.is_mapped(self._model.states[node])
         else:
-            shares = _only_maps_read(self._model, node, node.size // math.prod(by_rows))
+            shares = _only_maps_read(self._model, self._precisions, node, node.size // math.prod(by_rows))
         exponent_type = Type(I32, by_rows if shares else node.shape)
         m = placeholder(node.name, Type(I32, node.shape), (-LIMIT, LIMIT), is_state)
         e = placeholder(node.name + ports.EXPONENT, exponent_type, ports.EXPONENT_RANGE, is_state)

@@ -22,7 +22,7 @@ from icosa.lowering.precision import FULL, Precision, Precisions
 from icosa.lowering.prepare import prepare
 from icosa.lowering.scaled import Scaled
 from icosa.passes.simplify import simplify
-from icosa.quantise.weights import Encoded, Exact, Quantised
+from icosa.quantise.weights import Encoded, Quantised
 
 CLAMPED = ".clamped."
 _EMBEDDING_BITS = 15  # of the magnitude of its entries
@@ -52,7 +52,7 @@ class _Lowering:
         self.loops = LoopLowering(program)
         self.probed = probed
         model = _without_probes(program) if probed else program
-        self.precisions = Precisions(model, exact={node for node, x in snaps.items() if isinstance(x, Exact)})
+        self.precisions = Precisions(model, snaps)
         self.interface = InterfaceLowering(model, self.precisions)
 
     def run(self) -> Lowered:

@@ -6,17 +6,18 @@ from icosa.ir import build
 from icosa.ir.graph import Node, constant
 from icosa.ir.types import Array
 from icosa.lowering.scaled import ROUGH_SLACK, Scaled, offset
-from icosa.quantise.basis import UNREAD, Basis
+from icosa.quantise.basis import SHARED_SPREAD, Basis
 
-_MOST_SHARED_SPREAD = 10  # octaves that shifts under one exponent may span: 12 of a rough row's 22 bits are left
 _BAND_OCTAVES = 4  # the upper band holds the values within this many octaves of a row's largest
 
 
-def _shifted(x: Scaled, shifts: Array, name: str) -> Scaled:
+def _shifted(x: Scaled, basis: Basis, name: str) -> Scaled:
     """Multiplies each channel by 2 to the power of its shift."""
-    shifts = shifts.ravel().astype(np.int64)
-    top, spread = int(shifts.max()), int(np.ptp(shifts[shifts != UNREAD]))
-    if x.rough and x.slack <= ROUGH_SLACK and spread <= _MOST_SHARED_SPREAD and not x.varies_along([1]):
+    if basis.shifts is None:
+        return x
+    shifts = basis.shifts.ravel().astype(np.int64)
+    top, spread = int(shifts.max()), basis.spread
+    if x.rough and x.slack <= ROUGH_SLACK and spread <= SHARED_SPREAD and not x.varies_along([1]):
         down = constant((top - shifts).clip(0, 31), f"{name}.input_shift")
         return Scaled(x.m >> down, offset(x.e, top), min(x.slack + spread, ROUGH_SLACK), rough=True)
     return Scaled(x.normal.m, x.normal.e + constant(shifts, f"{name}.input_shift"), 0)
@@ -24,6 +25,8 @@ def _shifted(x: Scaled, shifts: Array, name: str) -> Scaled:
 
 def _mixed(x: Scaled, run: int) -> Scaled:
     """The Hadamard transform of each run of blocks, as a butterfly of sums and differences."""
+    if run == 1:
+        return x
     stages = run.bit_length() - 1
     x = x.aligned([1])
     m, is_difference = x.m >> (stages + 1), constant(np.array([[0], [1]]))
@@ -36,16 +39,12 @@ def _mixed(x: Scaled, run: int) -> Scaled:
 
 def in_basis(x: Scaled, basis: Basis, name: str) -> Scaled:
     """Changes rows `[rows, channels]` as `Basis.of_inputs` does."""
-    if basis.shifts is not None:
-        x = _shifted(x, basis.shifts, name)
-    return _mixed(x, basis.run) if basis.run > 1 else x
+    return _mixed(_shifted(x, basis, name), basis.run)
 
 
 def restored(weights: Scaled, basis: Basis, name: str) -> Scaled:
     """Changes rows of weights as `Basis.restored` does."""
-    if basis.run > 1:
-        weights = _mixed(weights, basis.run)
-    return weights if basis.shifts is None else _shifted(weights, basis.shifts, name)
+    return _shifted(_mixed(weights, basis.run), basis, name)
 
 
 def groups_apart(x: Scaled, route: Array, is_used: Array) -> tuple[Scaled, Array]:

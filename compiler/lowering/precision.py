@@ -5,7 +5,7 @@ nothing that matters to its error. What also ends in maps is `absorbed`: its sma
 they may share an exponent with the large. Everything else is served at least as finely as float32 would.
 """
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from icosa.ir.graph import CONST, Node, Program, ancestors
 from icosa.ir.types import F32, LIMIT
 from icosa.passes.searches import scoring_nodes
+from icosa.quantise.weights import Exact, Quantised
 
 _FULL_BITS, _NOISY_BITS, _FEEDBACK_BITS = LIMIT.bit_length(), 12, 14
 _LARGE_OFFSET = 64  # adding more than this can put a map's noise far below the value
@@ -178,12 +179,15 @@ def _ranked(program: Program) -> set[Node]:
 class Precisions:
     """Gives each node's precision. `embeddings` are the reads of tables that can be stored in 16 bits."""
 
-    def __init__(self, program: Program, exact: Container[Node] = ()) -> None:
-        """Maps whose weights are `exact` round nothing, so they count as ordinary arithmetic."""
-        maps = {node for node in program.nodes if node.op == "quaternion_map" and node.weights not in exact}
+    def __init__(self, program: Program, snaps: Mapping[Node, Quantised] | None = None) -> None:
+        """Without `snaps`, every map is taken to be plain pairs. An exact map counts as ordinary arithmetic."""
+        self._snaps = snaps or {}
+        served = {x: self._snaps.get(x.weights) for x in program.nodes if x.op == "quaternion_map"}
+        maps = {node for node, weights in served.items() if not isinstance(weights, Exact)}
+        absorbing = {node for node, weights in served.items() if not (weights and weights.reads_small_values)}
         self._mapped, self._feedback = _mapped(program, maps), _feedback(program)
         self._amplified = _amplified(program)
-        self._absorbed = _absorbed(program, maps, self._mapped) - (self._amplified - self._mapped)
+        self._absorbed = _absorbed(program, absorbing, self._mapped) - (self._amplified - self._mapped)
         self.embeddings = {node for node in self._absorbed if _is_embedding(node)}
         self._noisy = _noisy(program, {*maps, *self.embeddings})
         self._delicate = _decays(program, self._feedback) | _cancelling(program) | _ranked(program)
@@ -192,6 +196,12 @@ class Precisions:
     def is_mapped(self, node: Node) -> bool:
         """Whether it is linear in one map's result."""
         return node in self._mapped
+
+    def rounds_rows(self, node: Node) -> bool:
+        """Whether it is a map that only rounds each row of its input, which may therefore share an exponent."""
+        if node.op != "quaternion_map":
+            return False
+        return node.weights not in self._snaps or self._snaps[node.weights].reads_rows_as_they_are
 
     def is_noisy(self, node: Node) -> bool:
         return node in self._noisy

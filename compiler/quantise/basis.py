@@ -12,6 +12,7 @@ from scipy.linalg import hadamard
 from icosa.ir.types import Array
 
 UNREAD = -128  # the shift of a channel that has no weights, so that a huge value there costs the others nothing
+SHARED_SPREAD = 10  # octaves that shifts may span under one exponent: 12 of a rough row's 22 bits are left
 _WIDEST_SHIFT = 40
 _LEAST_SPREAD = 1.5  # octaves: channels that are closer in size than this are left alone
 _LONGEST_RUN = 64  # blocks
@@ -22,6 +23,11 @@ MIXING_GAIN = 0.8  # a transform must cut the expected error energy to this shar
 class Basis:
     shifts: Array | None = None  # [input blocks, 4]: each channel is multiplied by 2 to this power
     run: int = 1  # how many adjacent blocks a Hadamard transform mixes
+
+    @property
+    def spread(self) -> int:
+        """The octaves from the least shift to the greatest, among the channels that are read."""
+        return 0 if self.shifts is None else int(np.ptp(self.shifts[self.shifts != UNREAD]))
 
     def _scaled(self, blocks: Array, route: Array, sign: int) -> Array:
         """Multiplies `blocks [groups, rows, fan_in, 4]` by 2 to the power of `sign * shift`. Unread channels give 0."""

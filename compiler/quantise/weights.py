@@ -12,7 +12,7 @@ from icosa.ir import encodings
 from icosa.ir.encodings.encoding import Encoding
 from icosa.ir.graph import Node
 from icosa.ir.types import Array
-from icosa.quantise.basis import Basis
+from icosa.quantise.basis import SHARED_SPREAD, Basis
 
 type Snapper = Callable[[Encoding, Array], SnappedMap]
 
@@ -68,6 +68,16 @@ class Quantised(ABC):
         """The precision, and what is done to the input, as in `triple, shifts, Hadamard 64`."""
         return self.level.name
 
+    @property
+    def reads_small_values(self) -> bool:
+        """Whether inputs count even when they are far below the largest of their row."""
+        return True
+
+    @property
+    def reads_rows_as_they_are(self) -> bool:
+        """Whether the input is only rounded, with one exponent for a row."""
+        return False
+
     @abstractmethod
     def values(self) -> Array:
         """The float32 weights that are served, in the shape and the basis of those that were given."""
@@ -104,6 +114,14 @@ class Encoded(Quantised):
             "by group": reading.by_group,
         }
         return ", ".join([self.level.name, *(name for name, is_used in extras.items() if is_used)])
+
+    @property
+    def reads_small_values(self) -> bool:
+        return self.reading.wide or self.reading.by_group or self.reading.basis.spread > SHARED_SPREAD
+
+    @property
+    def reads_rows_as_they_are(self) -> bool:
+        return not self.reads_small_values and self.reading.basis.shifts is None
 
     def by_part(self, rows: Array) -> Array:
         """Rearranges an array with an entry for each row of `snapped` as `[groups, parts, outputs in a group, ...]`."""

@@ -10,8 +10,12 @@ from icosa.quantise.trials import _expected_flips
 from icosa.rules.sheet import Sheet, draft
 
 
+def entries(manifest):
+    return sorted(manifest["maps"]["snapped"], key=lambda entry: entry["place"])
+
+
 def precisions(manifest):
-    return [entry["precision"] for entry in manifest["maps"]["snapped"]]
+    return [entry["precision"] for entry in entries(manifest)]
 
 
 def loud_and_quiet(path, rng):
@@ -28,7 +32,7 @@ def test_each_map_gets_what_it_needs_and_every_report_shows_it(tmp_path, rng):
     report = icosa.compile(model, artifact, policy="integer", data=data)
     assert precisions(report.manifest) == ["full", "pair"]
     assert relative_error(icosa.load(artifact).run(data)["y"], run_onnx(model, data)["y"]) < 0.03
-    cost = report.manifest["maps"]["snapped"][0]["cost"]
+    cost = entries(report.manifest)[0]["cost"]
     assert (cost["as_pairs"], cost["as_chosen"]) == pytest.approx((0.083, 0.007), rel=0.25)
     for text in (str(report), icosa.show_ir(artifact), str(icosa.parity(artifact, model, data=data))):
         assert "| full" in text

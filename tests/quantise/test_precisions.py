@@ -73,7 +73,7 @@ def test_quiet_bands_of_an_overlapping_filter_bank(tmp_path, rng):
     x = g.input("x", 256)
     model = g.save(tmp_path / "m.onnx", g.Log(g.MatMul(g.Mul(x, x), bank)))
     spectrum = np.float32(rng.uniform(0.5, 2, (30, 256)) * np.logspace(4, 0, 256))
-    artifact, served = build(model)
+    artifact, served = build(model, precision="full")
     assert "by group" in served[0]
     found = icosa.load(artifact).run({"x": spectrum})["y"]
     assert abs(found - run_onnx(model, {"x": spectrum})["y"]).max() < 0.05
@@ -139,7 +139,7 @@ def test_a_large_table_is_stored_in_the_alphabet_and_a_tied_head_shares_it(tmp_p
 
 def test_a_limit_on_bytes_counts_the_precision_that_is_served(tmp_path, rng):
     model, policy = linear(tmp_path, normal(rng, 64, 64)), tmp_path / "small.policy"
-    policy.write_text("extends integer\nrule over-limit = error\nlimit weight-bytes = 3500\n")
+    policy.write_text("extends integer\nrule over-limit = error\nlimit weight-bytes <= 3500\n")
     build(model, policy=policy, precision="pair")
     with pytest.raises(RuleError, match="weight-bytes"):
         build(model, policy=policy)
