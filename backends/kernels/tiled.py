@@ -12,7 +12,6 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -103,9 +102,9 @@ class TiledKernel(MapKernel):
     def weight_bytes(self) -> int:
         return self.codes.size // self.lanes * self.record_size
 
-    @cached_property
+    @property
     def weights(self) -> Array:
-        """Records in the order in which they are read."""
+        """Records in the order in which they are read. They are not kept, since the program's constants hold a copy."""
         # Widening separates even lanes from odd ones, so the first half of a vector's outputs takes the even lanes.
         shape = len(self.route), self.vectors, 2, self.lanes // 2, -1, RUN if self.static else 1
         in_order = self.codes.reshape(shape).transpose(0, 4, 1, 5, 3, 2)

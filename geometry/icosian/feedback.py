@@ -36,8 +36,16 @@ class _Grid:
         return self.alphabet.values(fields).reshape(wanted.shape).astype(np.float32)
 
 
+def _inverse_factor(hessian: Array) -> Array:
+    """The upper Cholesky factor of H^-1. It is the inverse of H's own factor, taken with the axes reversed."""
+    from scipy.linalg.lapack import dtrtri  # serving must not import SciPy
+
+    factors = np.linalg.cholesky(hessian[:, ::-1, ::-1])
+    return np.stack([dtrtri(factor, lower=1)[0] for factor in factors])[:, ::-1, ::-1]
+
+
 def _in_turn(weights: Array, factor: Array, grid: _Grid) -> Array:
-    """`weights [g, rows, f, 4]`, snapped with error feedback. `factor` is the upper Cholesky factor of H^-1."""
+    """`weights [g, rows, f, 4]`, snapped with error feedback. `factor` is from `_inverse_factor`."""
     count = weights.shape[2]
     work = weights.reshape(*weights.shape[:2], -1).copy()
     for start in range(0, 4 * count, 4 * _PANEL):
@@ -71,7 +79,7 @@ def snap_with_feedback(
     order = np.argsort(-hessian.diagonal(axis1=1, axis2=2).reshape(groups, count, 4).sum(-1), kind="stable")
     columns = (4 * order[..., None] + np.arange(4)).reshape(groups, -1)
     hessian = hessian[np.arange(groups)[:, None, None], columns[:, :, None], columns[:, None]]
-    factor = np.linalg.cholesky(np.linalg.inv(hessian)).mT.astype(np.float32)
+    factor = _inverse_factor(hessian).astype(np.float32, order="C")
     hessian = hessian.astype(np.float32)
     gains = np.arange(scales) * (1 << GAIN_BITS) // scales
     factors = (1 + gains / (1 << GAIN_BITS)).astype(np.float32)
