@@ -14,6 +14,7 @@ from icosa.measure.rows import Rows
 from icosa.measure.timeline import FloatRun
 from icosa.quantise.basis import Basis
 from icosa.quantise.sites import Site
+from icosa.quantise.weights import FULL, Level
 
 _ROWS = 16384  # about the most input rows that a map with many, such as a convolution, is fitted to
 _FEWEST_ROWS = 16  # kept from each sample of such a map
@@ -22,6 +23,9 @@ _LARGEST_MATRIX = 1 << 25  # elements: a map with more keeps only the diagonal, 
 _KEPT_ROWS = 64
 _LOUDEST_ROW = 4  # times the median norm: a few huge rows, such as a text's first token, must not decide the fit
 _DAMPING = 0.01
+_INPUT_UNITS = 1200  # a row's peak, which is shifted to between half of the kernel's limit and all of it
+_KERNEL_NOISE = 0.4  # the squared units that rounding adds, for each channel of a block that is not zero
+_WIDE_ABOVE = 2
 
 
 class Moments:
@@ -34,7 +38,7 @@ class Moments:
         fits = groups * size**2 <= _LARGEST_MATRIX
         self._products = np.zeros((groups, size, size), np.float32) if fits else None
         self.rows = 0
-        self.sample = np.zeros((groups, 0, size), np.float32)  # a few of the rows, as they were given
+        self._sample = np.zeros((groups, 0, size), np.float32)  # a few of the rows, as they were given
 
     def add(self, x: Array) -> None:
         """Adds input rows `[groups, rows, channels]`. Those that are all zero, or not finite, are left out."""
@@ -43,8 +47,8 @@ class Moments:
         if not usable.any():
             return
         x, norms = x[:, usable], norms[usable]
-        if self.sample.shape[1] < _KEPT_ROWS:
-            self.sample = np.concatenate([self.sample, x[:, :: math.ceil(len(norms) / _KEPT_ROWS)]], 1)
+        if self._sample.shape[1] < _KEPT_ROWS:
+            self._sample = np.concatenate([self._sample, x[:, :: math.ceil(len(norms) / _KEPT_ROWS)]], 1)
         x = x * np.minimum(1, _LOUDEST_ROW * np.median(norms) / norms).astype(np.float32)[:, None]
         peaks = np.maximum(self._peaks, np.abs(x).max(1))
         self._squares += np.einsum("grc,grc->gc", x, x, dtype=np.float64)
@@ -61,6 +65,19 @@ class Moments:
     def mean_squares(self) -> Array:
         """`[groups, fan_in, 4]`."""
         return (self._squares / self.rows).reshape(*self._site.route.shape, 4)
+
+    def input_noise(self, basis: Basis) -> float:
+        """The energy of the error from rounding input rows to 11 bits, as a share of theirs."""
+        sample = self._sample.astype(np.float64)
+        x = basis.of_inputs(sample.reshape(*sample.shape[:2], -1, 4), self._site.route)
+        peaks = np.abs(x).max((2, 3) if self._site.wants_groups_apart else (0, 2, 3), keepdims=True)
+        units = x * _INPUT_UNITS / np.where(peaks > 0, peaks, 1)
+        signal = np.square(units).sum()
+        return float(_KERNEL_NOISE * 4 * units.any(-1).sum() / signal) if signal else 0
+
+    def needs_wide_input(self, basis: Basis, level: Level) -> bool:
+        """Whether the input's rounding costs so much more than the weights' that a second read is worth its time."""
+        return self.input_noise(basis) > _WIDE_ABOVE * max(level.noise, FULL.noise)
 
     def _in_basis(self, moments: Array, basis: Basis) -> Array:
         groups, size, _ = moments.shape

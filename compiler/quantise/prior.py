@@ -28,7 +28,7 @@ from icosa.quantise.weights import EXTRA, FULL, EncodedLevel, Quantised, Snapper
 _MOST_WEIGHTS = 1 << 24  # a larger model is snapped plainly, which is several times as fast
 _WORK, _MOST_ROWS, _STEPS = 1 << 33, 128, 8
 _DAMPING = 0.25
-_LARGEST_ERROR = 0.015  # half of the default bar
+_LARGEST_ERROR = 0.025  # of the plain snap. Feedback about halves it, which leaves room under the default bar
 _NARROW_RANGE = 1 << 18  # an integer input with a wider one is kept to 0 and 1
 
 
@@ -47,8 +47,8 @@ def _made_up(node: Node, rng: np.random.Generator) -> Array:
     return np.asarray(np.rint(low + values * (high - low)), np.int64)
 
 
-def _made_up_rows(program: Program, rng: np.random.Generator) -> Rows:
-    steps = _STEPS if program.states else 1
+def _made_up_rows(program: Program) -> Rows:
+    rng, steps = np.random.default_rng(0), _STEPS if program.states else 1
     streams = math.ceil(samples.affordable_rows(program, _WORK, _MOST_ROWS) / steps)
     inputs = {
         node.name: np.array([[_made_up(node, rng) for _ in range(streams)] for _ in range(steps)])
@@ -62,6 +62,10 @@ class _PriorQuantiser(Quantiser):
     def __init__(self, method: Method, moments: Mapping[Site, Moments]) -> None:
         super().__init__(method)
         self._moments = moments
+
+    def _is_wide(self, site: Site, basis: Basis, level: EncodedLevel) -> bool:
+        is_spiky = site in self._moments and self._moments[site].needs_wide_input(basis, level)
+        return is_spiky or super()._is_wide(site, basis, level)
 
     def _last_snap(self, site: Site, basis: Basis, level: EncodedLevel) -> Snapper:
         hessian = self._moments[site].correlations(basis.run, _DAMPING) if site in self._moments else None
@@ -85,12 +89,14 @@ def snaps_without_data(program: Program, sites: list[Site], method: Method) -> d
     """Only `auto` guesses. Made-up inputs can show that `full` is too coarse, but never that less would do."""
     plan = method.safe_plan(sites)
     free = [site for site in sites if not method.fixed_level(site) and plan[site] is FULL]
+    plain = Quantiser(method)(plan)
     if not free or 4 * sum(site.blocks for site in sites) > _MOST_WEIGHTS or len(program.inputs) == len(program.states):
-        return Quantiser(method)(plan)
-    rng = np.random.default_rng(0)
+        return plain
+    rows = _made_up_rows(program)
     try:
-        quantiser = _PriorQuantiser(method, gather_moments(program, free, _made_up_rows(program, rng)))
-        is_too_coarse = _error(program, quantiser(plan), _made_up_rows(program, rng)) > _LARGEST_ERROR
+        moments = gather_moments(program, free, rows)
+        if _error(program, plain, rows) > _LARGEST_ERROR:
+            plan = {**plan, **dict.fromkeys(free, EXTRA)}
     except IndexError:  # a made-up integer went on to index a table
-        return Quantiser(method)(plan)
-    return quantiser({**plan, **dict.fromkeys(free, EXTRA)} if is_too_coarse else plan)
+        return plain
+    return _PriorQuantiser(method, moments)(plan)

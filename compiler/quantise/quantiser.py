@@ -129,6 +129,7 @@ class Quantiser:
     def __call__(self, plan: Plan) -> dict[Node, Quantised]:
         """The weights of each site in the plan, under their nodes."""
         missing = [(site, level) for site, level in plan.items() if (site, level.name) not in self._made]
+        missing.sort(key=lambda job: -job[0].blocks)  # the largest temporaries come while least else is held
         for site, level in progress.tracked(missing, "snapping weights", lambda job: job[0].blocks):
             self._made[site, level.name] = self._make(site, level)
         snaps: dict[Node, Quantised] = {}
