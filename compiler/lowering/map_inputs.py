@@ -23,28 +23,35 @@ def _shifted(x: Scaled, basis: Basis, name: str) -> Scaled:
     return Scaled(x.normal.m, x.normal.e + constant(shifts, f"{name}.input_shift"), 0)
 
 
-def _mixed(x: Scaled, run: int) -> Scaled:
-    """The Hadamard transform of each run of blocks, as a butterfly of sums and differences."""
-    if run == 1:
-        return x
-    stages = run.bit_length() - 1
-    x = x.aligned([1])
-    m, is_difference = x.m >> (stages + 1), constant(np.array([[0], [1]]))
+def _butterfly(m: Node, stages: int) -> Node:
+    """The Hadamard transform of each run of 2^`stages` blocks in a row, as sums and differences."""
+    shape, is_difference = m.shape, constant(np.array([[0], [1]]))
     for stage in range(stages):
-        pairs = build.reshape(m, x.m.shape[0], -1, 2, 4 << stage)
+        pairs = build.reshape(m, shape[0], -1, 2, 4 << stage)
         first, second = build.sliced(pairs, 2, 0, 1), build.sliced(pairs, 2, 1, 2)
         m = first + build.select(is_difference, -second, second)
-    return Scaled(build.reshape(m, *x.m.shape), offset(x.e, stages + 1), x.slack + stages, rough=True)
+    return build.reshape(m, *shape)
+
+
+def _mixed(x: Scaled, basis: Basis) -> Scaled:
+    if basis.run == 1:
+        return x
+    x, stages, width = x.aligned([1]), basis.run.bit_length() - 1, x.m.shape[1]
+    m, in_runs = x.m >> (stages + 1), width - width % (4 * basis.run)
+    mixed = _butterfly(build.sliced(m, 1, 0, in_runs), stages)
+    if in_runs < width:
+        mixed = build.concat([mixed, build.sliced(m, 1, in_runs, width) << basis.tail_shift], 1)
+    return Scaled(mixed, offset(x.e, stages + 1), x.slack + stages, rough=True)
 
 
 def in_basis(x: Scaled, basis: Basis, name: str) -> Scaled:
     """Changes rows `[rows, channels]` as `Basis.of_inputs` does."""
-    return _mixed(_shifted(x, basis, name), basis.run)
+    return _mixed(_shifted(x, basis, name), basis)
 
 
 def restored(weights: Scaled, basis: Basis, name: str) -> Scaled:
     """Changes rows of weights as `Basis.restored` does."""
-    return _shifted(_mixed(weights, basis.run), basis, name)
+    return _shifted(_mixed(weights, basis), basis, name)
 
 
 def groups_apart(x: Scaled, route: Array, is_used: Array) -> tuple[Scaled, Array]:

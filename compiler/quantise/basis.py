@@ -16,6 +16,7 @@ SHARED_SPREAD = 10  # octaves that shifts may span under one exponent: 12 of a r
 _WIDEST_SHIFT = 40
 _LEAST_SPREAD = 1.5  # octaves: channels that are closer in size than this are left alone
 _LONGEST_RUN = 64  # blocks
+_LONGEST_TAIL = 1 / 16  # the share of a row that may be left unmixed, if one group reads all of it
 MIXING_GAIN = 0.8  # a transform must cut the expected error energy to this share
 
 
@@ -36,25 +37,35 @@ class Basis:
         factors = np.where(self.shifts == UNREAD, 0, np.ldexp(1.0, sign * self.shifts.astype(np.int32)))
         return np.asarray(blocks * factors.astype(np.float32)[route][:, None])
 
-    def _mixed(self, blocks: Array, divisor: int) -> Array:
+    @property
+    def tail_shift(self) -> int:
+        """Blocks after the last whole run are not mixed. They are shifted up to about the size of those that are."""
+        return self.run.bit_length() // 2
+
+    def _mixed(self, blocks: Array, inverse: bool = False) -> Array:
+        """Mixes `blocks [..., fan_in, 4]` as inputs are. The matrix is symmetric, so weights take its inverse."""
         if self.run == 1:
             return blocks
-        matrix = np.kron(hadamard(self.run), np.eye(4)).astype(np.float32) / np.float32(divisor)
-        return np.asarray(blocks.reshape(-1, 4 * self.run) @ matrix).reshape(blocks.shape)
+        matrix, tail_gain = np.kron(hadamard(self.run), np.eye(4)).astype(np.float32), 2.0**self.tail_shift
+        if inverse:
+            matrix, tail_gain = matrix / self.run, 1 / tail_gain
+        runs, tail = np.split(blocks, [blocks.shape[-2] // self.run * self.run], -2)
+        mixed = np.asarray(runs.reshape(-1, 4 * self.run) @ matrix).reshape(runs.shape)
+        return np.concatenate([mixed, tail * tail_gain], -2) if tail.size else mixed
 
     def of_inputs(self, x: Array, route: Array) -> Array:
         """Changes each group's input rows, `[groups, rows, fan_in, 4]`, as the served program does."""
-        return self._mixed(self._scaled(x, route, 1), 1)
+        return self._mixed(self._scaled(x, route, 1))
 
     def of_weights(self, weights: Array, route: Array) -> Array:
         """The weights `[outputs, fan_in, 4]` that give the same product on changed inputs."""
         grouped = weights.reshape(len(route), -1, *weights.shape[1:])
-        return self._mixed(self._scaled(grouped, route, -1), self.run).reshape(weights.shape)
+        return self._mixed(self._scaled(grouped, route, -1), inverse=True).reshape(weights.shape)
 
     def restored(self, weights: Array, route: Array) -> Array:
         """The inverse of `of_weights`."""
         grouped = weights.reshape(len(route), -1, *weights.shape[1:])
-        return self._scaled(self._mixed(grouped, 1), route, 1).reshape(weights.shape)
+        return self._scaled(self._mixed(grouped), route, 1).reshape(weights.shape)
 
 
 @dataclass(frozen=True)
@@ -100,14 +111,17 @@ def channel_shifts(channels: Channels) -> Array | None:
     return shifts
 
 
+def _reads_runs(route: Array, run: int) -> bool:
+    if route.shape[1] % run:
+        return False
+    runs = route.reshape(-1, run)
+    return bool((runs == runs[:, :1] // run * run + np.arange(run)).all())
+
+
 def longest_run(route: Array, blocks: int) -> int:
     """The longest runs that every group reads whole, so that mixing them makes no output read another input."""
-    run = _LONGEST_RUN
-    while run > 1:
-        if blocks % run == 0 and route.shape[1] % run == 0:
-            runs = route.reshape(-1, run)
-            if (runs == runs[:, :1] // run * run + np.arange(run)).all():
-                break
+    run, is_whole_row = _LONGEST_RUN, np.array_equal(route, np.arange(blocks)[None])
+    while run > 1 and not (blocks % run <= blocks * _LONGEST_TAIL if is_whole_row else _reads_runs(route, run)):
         run //= 2
     return run
 
@@ -118,5 +132,6 @@ def mixing_helps_weights(channels: Channels, basis: Basis) -> bool:
         return False
     squares = 1.0 if basis.shifts is None else np.ldexp(1.0, 2 * basis.shifts.astype(np.int32))
     weights, inputs = (channels.weights / squares).sum(1), (channels.inputs * squares).sum(1)
-    mixed = weights.reshape(-1, basis.run).sum(1) @ inputs.reshape(-1, basis.run).sum(1) / basis.run
+    starts = np.arange(0, len(weights), basis.run)
+    mixed = np.add.reduceat(weights, starts) @ (np.add.reduceat(inputs, starts) / np.diff(starts, append=len(inputs)))
     return bool(mixed < MIXING_GAIN * (weights @ inputs))

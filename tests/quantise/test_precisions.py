@@ -38,10 +38,10 @@ def test_each_precision_has_its_size_and_its_error(tmp_path, rng, precision, bit
 
 
 def test_mixed_and_shifted_inputs_give_the_same_integers_everywhere(tmp_path, rng, gpu):
-    sizes = 2.0 ** rng.integers(-14, 15, 256)
-    model = linear(tmp_path, normal(rng, 256, 12) / sizes[:, None])
+    sizes = 2.0 ** rng.integers(-14, 15, 260)
+    model = linear(tmp_path, normal(rng, 260, 12) / sizes[:, None])
     artifact, served = build(model, precision="full")
-    x = np.float32(normal(rng, 8, 256) * sizes)
+    x = np.float32(normal(rng, 8, 260) * sizes)
     assert served == ["full, shifts, Hadamard 256"]
     assert error(artifact, model, x=x) < 0.01
     assert_backends_agree(artifact, {"x": x[:1]})
