@@ -146,7 +146,7 @@ RULES = {
             "The served score may trail the float score only by the bar: the sheet's, or else the policy's. It binds "
             "whenever there is data, under every policy. With none, the machine code must still follow the float "
             "model, with the same snapped weights, on inputs that icosa makes up.",
-            "train with icosa.nn.snap_weights, or waive it and let `icosa parity` show where the gap comes from",
+            "leave --precision at auto, or waive it and let `icosa parity` show where the gap comes from",
             POLICY,
             "set bar-relative-rms = 0.001",
             "set bar-relative-rms = 0.25",

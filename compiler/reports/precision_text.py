@@ -26,7 +26,7 @@ def precision_summary(maps: Mapping[str, Any]) -> Iterator[str]:
     if maps["precision"] != "auto":
         reason = "as asked"
     elif maps["trial_rows"]:
-        reason = f"the fewest bytes that meet the bar on {counted(maps['trial_rows'], 'held-out row')}"
+        reason = f"chosen against the bar on {counted(maps['trial_rows'], 'held-out row')}"
     elif counts.keys() != {"pair"}:
         reason = "the safe choice. With --data, each map gets only what the bar needs"
     else:
