@@ -221,6 +221,13 @@ class Memory:
     bits: int = 32
     read_only: bool = False  # which lets ptxas move a load above stores and barriers
 
+    @staticmethod
+    def at(address: Value) -> Memory:
+        return Memory(address.code, address.code.builder.inttoptr(address.raw, ir.PointerType()))
+
+    def address(self) -> Value:
+        return Value(self.code, self.code.builder.ptrtoint(self.raw, integer_type(64)))
+
     def of(self, bits: int) -> Memory:
         return replace(self, bits=bits)
 

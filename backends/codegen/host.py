@@ -9,7 +9,7 @@ from functools import partial
 
 from llvmlite import ir
 
-from icosa.backends.codegen.code import Code, Isa, Memory, Value, Variable
+from icosa.backends.codegen.code import Code, Isa, Memory, Value
 from icosa.backends.codegen.entry import ENTRY, INTEGERS, POINTERS, emit_entry, entry_code
 from icosa.backends.codegen.machine import Machine
 from icosa.backends.codegen.places import Plan
@@ -36,12 +36,12 @@ def _grow_stack(code: Code) -> None:
 
 
 def _emit_rows(emitter: StepEmitter, vector: Map, first: Value, stop: Value, scratch: Memory) -> None:
-    """Computes a range of a map's rows that is known only at run time: whole tiles, and then single rows."""
-    code, next_row = emitter.code, Variable(first)
-    for size in sorted({vector.kernel.tile_rows, 1}, reverse=True):
-        with code.loop(stop - (size - 1), size, next_row.value) as row:
-            emitter.map_tile(vector, row, size, scratch)
-            next_row.value = row + size
+    """Computes a range of a map's rows that is known only at run time."""
+    if vector.kernel.tile_rows > 1:
+        emitter.map_tile(vector, first, stop - first, scratch)
+        return
+    with emitter.code.loop(stop, 1, first) as row:
+        emitter.map_tile(vector, row, 1, scratch)
 
 
 class _SharedMaps:
@@ -99,7 +99,7 @@ def emit_host(module: ir.Module, isa: Isa, plan: Plan, make_machine: Callable[[C
     code = Code(module, isa, CALL, 1, 0)
     _grow_stack(code)
     words = [code.pointers[0].of(isa.address_bits).load(n) for n in range(POINTERS + INTEGERS)]
-    pointers = [Memory(code, code.builder.inttoptr(word.raw, ir.PointerType())) for word in words[:POINTERS]]
+    pointers = list(map(Memory.at, words[:POINTERS]))
     if team.jobs:
         team.set_running(pointers[1], True)
     code.call(ENTRY, None, *pointers, *words[POINTERS:])

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from icosa.backends.codegen import addresses, attention, primitives, selection
 from icosa.backends.codegen.addresses import Addresses
+from icosa.backends.codegen.cache_operands import Operands
 from icosa.backends.codegen.code import Memory, Value, joined
 from icosa.backends.codegen.contraction import contract
 from icosa.backends.codegen.machine import Machine, Size
@@ -21,6 +22,7 @@ from icosa.backends.schedule.vectors import (
     Map,
     Pointwise,
     Reduction,
+    Store,
     TableRead,
     TopK,
     Turn,
@@ -57,6 +59,8 @@ class StepEmitter:
         match vector := step.vector:
             case _ if step.is_scalar:
                 self.registers[vector] = self._compute(vector, self.code.index(0), 1, {})
+            case Store(size=0):
+                pass
             case Reduction():
                 self._reduce(step, vector)
             case TopK():
@@ -67,7 +71,9 @@ class StepEmitter:
                 operands = [self._memory(operand.vector) for operand in vector.operands]
                 contract(self.machine, vector.node, operands, self._memory(vector))
             case CacheProduct():
-                self._cache_product(step, vector)
+                assert step.scratch
+                heads = self.code.index(0), self.code.index(vector.heads)
+                self.cache_product(vector, self._memory(step.scratch), *heads)
             case Updated():
                 self._update(step, vector)
             case Turn():
@@ -180,12 +186,11 @@ class StepEmitter:
 
             machine.sweep(self._needed(step.vector, self.row_size), body)
 
-    def _cache_product(self, step: Task, vector: CacheProduct) -> None:
-        assert step.scratch
-        memories = [self._memory(x) for x in (*(view.vector for view in vector.operands), vector, step.scratch)]
-        places = vector.node.shape[2] if vector.node.op == "key_scores" else vector.node.inputs[0].shape[2]
-        count = self.code.index(self._needed(vector, places))
-        attention.emit_product(self.machine, vector.node, attention.Operands(*memories, count))
+    def cache_product(self, vector: CacheProduct, scratch: Memory, first_head: Value, stop_head: Value) -> None:
+        left, cache = (self._memory(view.vector) for view in vector.operands)
+        count = self.code.index(self._needed(vector, vector.places))
+        operands = Operands(left, cache, self._memory(vector), scratch, count, first_head, stop_head)
+        attention.emit_product(self.machine, vector.node, operands)
 
     def _update(self, step: Task, vector: Updated) -> None:
         _, rows, first = vector.operands
@@ -235,24 +240,26 @@ class StepEmitter:
             else:
                 selection.top_set(machine, values, size, k, result, vector.bounds)
 
-    def map_tile(self, vector: Map, first: Value, count: int, scratch: Memory, part: Value | None = None) -> None:
-        """Computes `count` rows of a map together, from row `first`."""
+    def map_tile(self, vector: Map, first: Value, count: Size, scratch: Memory, part: Value | None = None) -> None:
+        """Computes `count` rows of a map from row `first`. Only a kernel with tiles takes more than one."""
         kernel = vector.kernel
         inputs, routes = (self._memory(vector.operands[i].vector) for i in (0, -1))
-        rows = []
-        for later in range(count):
-            number = first + later if later else first
+
+        def row(number: Value) -> Row:
             y = self._memory(vector) + number.times(kernel.row_size)
-            rows.append(Row(inputs + number.times(4 * kernel.blocks), routes + number.times(kernel.fan_in), y))
-        kernel.emit(self.machine, self._constant, Tile(rows, scratch, part))
+            return Row(inputs + number.times(4 * kernel.blocks), routes + number.times(kernel.fan_in), y)
+
+        if count == 1:
+            tile = Tile([row(first)], scratch, part)
+        else:
+            tile = Tile([row(first), row(first + 1)], scratch, part, self.code.index(count))
+        kernel.emit(self.machine, self._constant, tile)
 
     def map(self, step: Task, vector: Map) -> None:
-        """Whole tiles, and then a smaller one of the rows that are left."""
         assert step.scratch
-        size = vector.kernel.tile_rows
-        tiles, left = divmod(vector.kernel.rows, size)
-        with self.machine.map_tiles(tiles) as tile:
-            self.map_tile(vector, tile.times(size), size, self._memory(step.scratch))
-        if left:
-            with self.machine.map_tiles(1):
-                self.map_tile(vector, self.code.index(tiles * size), left, self._memory(step.scratch))
+        kernel, scratch = vector.kernel, self._memory(step.scratch)
+        if kernel.tile_rows > 1:
+            self.map_tile(vector, self.code.index(0), kernel.rows, scratch)
+            return
+        with self.machine.map_tiles(kernel.rows) as row:
+            self.map_tile(vector, row, 1, scratch)

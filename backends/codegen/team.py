@@ -40,12 +40,12 @@ class Team:
     def __init__(self, threads: int, start: int, scratch_size: int) -> None:
         """The slots begin `start` words into the arena."""
         self.threads, self._start = threads, start
-        self._share = _SLOT + rounded_up(scratch_size, _SLOT)  # words for each thread
-        self.end = start + threads * self._share
+        self.stride = _SLOT + rounded_up(scratch_size, _SLOT)  # words for each thread
+        self.end = start + threads * self.stride
         self.jobs: list[Job] = []
 
     def _slot(self, arena: Memory, part: Value) -> Memory:
-        return arena + self._start + part.times(self._share)
+        return arena + self._start + part.times(self.stride)
 
     def scratch(self, arena: Memory, part: Value) -> Memory:
         return self._slot(arena, part) + _SLOT

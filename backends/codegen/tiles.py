@@ -16,11 +16,14 @@ from icosa.backends.codegen.places import CONSTANTS, Plan
 from icosa.backends.codegen.step import StepEmitter
 from icosa.backends.codegen.team import Team
 from icosa.backends.codegen.units import Units
+from icosa.backends.kernels.maps import divided_up
 from icosa.backends.runtime.engine import Mode
-from icosa.backends.schedule.stages import ARENA, FRAME, SCRATCH, TILE, Region, Stage
-from icosa.backends.schedule.vectors import Map
+from icosa.backends.schedule.stages import ARENA, FRAME, SCRATCH, TILE, Region, Stage, Unit
+from icosa.backends.schedule.steps import Task
+from icosa.backends.schedule.vectors import CacheProduct, Map
 
 _SHARED_ELEMENTS = 1 << 10  # a stage that passes over fewer for each token is not worth handing over
+_POSTED = FRAME, SCRATCH, "states", "inputs", "outputs"  # addresses that follow the bounds, for a shared product
 type Records = Callable[[Value], Mapping[str, Memory]]  # the caller's, for a token of the tile
 
 
@@ -39,8 +42,13 @@ class _Tiles:
         self.team = Team(threads, self.frames_at + TILE * self.frame_size, plan.stages.sizes[SCRATCH])
         stages = ((region, stage) for region in plan.stages.regions for stage in region.stages)
         shared = [(region, stage) for region, stage in stages if self._parts(stage) > 1]
-        self.jobs = {stage: number for number, (_, stage) in enumerate(shared)}
+        self.jobs: dict[Stage | Task, int] = {stage: number for number, (_, stage) in enumerate(shared)}
         self.team.jobs += [partial(self._do_part, *pair) for pair in shared]
+        in_order = (stage for region in plan.stages.regions for stage in region.stages if stage not in self.jobs)
+        products = (unit for stage in in_order for unit in stage.units if isinstance(unit[0].vector, CacheProduct))
+        for unit in products if threads > 1 else ():
+            self.jobs[unit[0]] = len(self.team.jobs)
+            self.team.jobs.append(partial(self._do_heads, unit))
 
     def _parts(self, stage: Stage) -> int:
         """Threads split each row of a map, and the tokens of any other stage."""
@@ -69,10 +77,31 @@ class _Tiles:
             own = memories(token)
             for unit in stage.units:
                 if region.turn or unit[0] not in self.stages.for_outputs or first is tile.first_output:
-                    self.units.call_steps(unit, own)
+                    self._do_unit(unit, own)
                 else:
                     with code.when(token > tile.first_output - 1):
-                        self.units.call_steps(unit, own)
+                        self._do_unit(unit, own)
+
+    def _posted_memories(self, arena: Memory) -> Memory:
+        return (arena + self.bounds_at + 2).of(64)
+
+    def _do_unit(self, unit: Unit, memories: Mapping[str, Memory]) -> None:
+        """Threads share the heads of a product, unless they are already sharing the tokens."""
+        if unit[0] not in self.jobs:
+            self.units.call_steps(unit, memories)
+            return
+        arena = memories[ARENA]
+        for number, name in enumerate(_POSTED):
+            self._posted_memories(arena).store(number, memories[name].address())
+        self.team.share(memories[CONSTANTS], arena, self.jobs[unit[0]], self.team.threads)
+
+    def _do_heads(self, unit: Unit, data: Memory, arena: Memory, part: Value) -> None:
+        posted, vector = self._posted_memories(arena), unit[0].vector
+        assert isinstance(vector, CacheProduct)
+        memories = {name: Memory.at(posted.load(number)) for number, name in enumerate(_POSTED)}
+        share = divided_up(vector.heads, self.team.threads)
+        heads = part.times(share), part.times(share) + share
+        self.units.call_heads(unit, memories | {CONSTANTS: data, ARENA: arena}, part.times(self.team.stride), *heads)
 
     def _do_part(self, region: Region, stage: Stage, data: Memory, arena: Memory, part: Value) -> None:
         tile = _Tile(*(data.code.index(arena.load(self.bounds_at + word)) for word in range(2)))

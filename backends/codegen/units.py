@@ -1,13 +1,13 @@
 """Emits each unit of a staged schedule as a function, which all the units that are alike share.
 
-    unit(table, constants, arena, frame, scratch, states, inputs, outputs, count, part)
+    unit(table, constants, arena, frame, scratch, states, inputs, outputs, integers...)
 
 A transformer's layers differ only in where their vectors lie and in a few numbers. A unit reads those from its table.
 """
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from icosa.backends.codegen.places import CONSTANTS, Place, Plan
 from icosa.backends.codegen.step import StepEmitter
 from icosa.backends.kernels.maps import Row, Tile
 from icosa.backends.schedule.stages import ARENA, FRAME, SCRATCH, Unit
-from icosa.backends.schedule.vectors import Constant, Field, Map, Pointwise, Vector
+from icosa.backends.schedule.vectors import CacheProduct, Constant, Field, Map, Pointwise, Vector
 from icosa.backends.schedule.views import View
 from icosa.ir.artifact.container import narrowest
 from icosa.ir.graph import Node
@@ -128,13 +128,25 @@ class _UnitEmitter(StepEmitter):
                 self._loaded[find, id(part)] = self.memories[place.memory].of(place.bits) + start
         return self._loaded[find, id(part)]
 
-    def emit_steps(self) -> None:
+    def _load_scalars(self) -> None:
         parts = self._parts
         for vector in parts.given:
             if vector in parts.numbers_given:
                 self.registers[vector] = self._entry(_number, vector).resized(32)
             elif vector.in_register and not isinstance(vector, Constant):
                 self.registers[vector] = self._memory(vector).load()
+
+    def emit_heads(self) -> None:
+        """One thread's heads of a product. Its own scratch lies `offset` words after the first thread's."""
+        (step,), (offset, first, stop) = self._parts.unit, self.code.integers
+        assert isinstance(step.vector, CacheProduct)
+        assert step.scratch
+        self._load_scalars()
+        self.cache_product(step.vector, self._memory(step.scratch) + offset, first, stop)
+
+    def emit_steps(self) -> None:
+        parts = self._parts
+        self._load_scalars()
         self.emit(parts.unit)
         for vector in parts.computed:
             if vector.in_register and vector in parts.places:
@@ -154,16 +166,17 @@ class _UnitEmitter(StepEmitter):
     def emit_map(self, frame_size: int) -> None:
         """For `count` tokens, whose frames are `frame_size` apart. If that is zero, there is one token."""
         (step,), code, (count, part) = self._parts.unit, self.code, self.code.integers
-        vector, zero = step.vector, code.index(0)
+        vector = step.vector
         assert isinstance(vector, Map)
         assert step.scratch
         kernel, scratch = vector.kernel, self._memory(step.scratch)
+        own_part = part if kernel.parts > 1 else None
 
         def emit(rows: list[Row], count: Value | None = None) -> None:
-            kernel.emit(self.machine, self._constant, Tile(rows, scratch, part if kernel.parts > 1 else None, count))
+            kernel.emit(self.machine, self._constant, Tile(rows, scratch, own_part, count))
 
         if kernel.tile_rows > 1 and not frame_size:
-            emit([self._row(vector, code.index(number), zero) for number in range(2)], code.index(kernel.rows))
+            self.map_tile(vector, code.index(0), kernel.rows, scratch, own_part)
             return
         with code.loop(kernel.rows) as number:
             if kernel.tile_rows > 1:
@@ -171,6 +184,9 @@ class _UnitEmitter(StepEmitter):
             else:
                 with code.loop(count) as token:
                     emit([self._row(vector, number, token.times(frame_size))])
+
+
+type _Body = Callable[[_UnitEmitter], None]
 
 
 class Units:
@@ -182,10 +198,10 @@ class Units:
         self._by_text: dict[str, str] = {}
         self._names = (f"icosa_unit_{number}" for number in itertools.count())
 
-    def _emit(self, caller: Code, parts: _Parts, body: Callable[[_UnitEmitter], None]) -> tuple[str, list[_Entry]]:
+    def _emit(self, caller: Code, parts: _Parts, body: _Body, integers: int) -> tuple[str, list[_Entry]]:
         """Emits a function, and drops it again if one with the same text is there."""
         name = next(self._names)
-        code = Code(caller.module, caller.isa, name, 1 + len(MEMORIES), 2)
+        code = Code(caller.module, caller.isa, name, 1 + len(MEMORIES), integers)
         code.function.linkage = "internal"
         body(emitter := _UnitEmitter(self._make_machine(code), parts))
         code.finish()
@@ -194,25 +210,26 @@ class Units:
             del caller.module.globals[name]
         return first, emitter.table
 
-    def _call(self, name: str, places: Iterable[Place], memories: Mapping[str, Memory], *integers: Value) -> None:
-        data, starts = memories[CONSTANTS], np.array([place.start for place in places], np.int64)
-        table = self._plan.constants.add(data, starts)
+    def _call(self, unit: Unit, body: _Body, memories: Mapping[str, Memory], *integers: Value) -> None:
+        data, parts = memories[CONSTANTS], _Parts(self._plan, unit)
+        key = None if parts.has_map else (body, parts.key)
+        if known := self._by_key.get(key):
+            name, places = known[0], [find(self._plan, parts.all[number]) for find, number in known[1]]
+        else:
+            name, entries = self._emit(data.code, parts, body, len(integers))
+            places = [entry.place for entry in entries]
+            if key:
+                self._by_key[key] = name, [(entry.find, parts.numbers[entry.part]) for entry in entries]
+        table = self._plan.constants.add(data, np.array([place.start for place in places], np.int64))
         data.code.call(name, None, table, *(memories.get(x, data) for x in MEMORIES), *integers)
 
     def call_steps(self, unit: Unit, memories: Mapping[str, Memory]) -> None:
         """Does a unit for one token."""
-        code, parts = memories[CONSTANTS].code, _Parts(self._plan, unit)
-        if not parts.has_map and (known := self._by_key.get(parts.key)):
-            name, places = known[0], [find(self._plan, parts.all[number]) for find, number in known[1]]
-        else:
-            name, table = self._emit(code, parts, _UnitEmitter.emit_steps)
-            places = [entry.place for entry in table]
-            if not parts.has_map:
-                self._by_key[parts.key] = name, [(entry.find, parts.numbers[entry.part]) for entry in table]
-        self._call(name, places, memories, code.index(1), code.index(0))
+        self._call(unit, _UnitEmitter.emit_steps, memories)
+
+    def call_heads(self, unit: Unit, memories: Mapping[str, Memory], offset: Value, first: Value, stop: Value) -> None:
+        self._call(unit, _UnitEmitter.emit_heads, memories, offset, first, stop)
 
     def call_map(self, unit: Unit, memories: Mapping[str, Memory], frame_size: int, count: Value, part: Value) -> None:
         """Does one part of a map for `count` tokens."""
-        emit = partial(_UnitEmitter.emit_map, frame_size=frame_size)
-        name, table = self._emit(count.code, _Parts(self._plan, unit), emit)
-        self._call(name, (entry.place for entry in table), memories, count, part)
+        self._call(unit, partial(_UnitEmitter.emit_map, frame_size=frame_size), memories, count, part)

@@ -18,7 +18,7 @@ _CONSTANTS = "icosa_constants"
 _MOST_BYTES = 1 << 31  # code reaches its constants by 32-bit offsets
 
 
-def _quoted(content: bytes) -> str:
+def _quoted(content: memoryview) -> str:
     """Bytes as an LLVM string. llvmlite would spell them one at a time."""
     escapes = np.array([f"\\{byte:02X}" for byte in range(256)], "S3")
     return f'"{escapes[np.frombuffer(content, np.uint8)].tobytes().decode()}"'

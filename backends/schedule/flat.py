@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import reduce
 
 from icosa.backends.kernels.maps import MapKernel
-from icosa.backends.schedule.live import live_counts
+from icosa.backends.schedule.live import live_counts, start_shows
 from icosa.backends.schedule.order import order_matters
 from icosa.backends.schedule.vectors import (
     After,
@@ -157,7 +157,8 @@ class Flattened:
 
     def _loop(self, end: Node) -> None:
         loop = self.program.loops[end]
-        carries = [Carry(x.size, [self._spread(x.inputs[0], x.shape)]) for x in loop.carried]
+        starts = {x: [self._spread(x.inputs[0], x.shape)] for x in loop.carried if start_shows(self.program, loop, x)}
+        carries = [Carry(x.size, starts.get(x, [])) for x in loop.carried]
         self.views.update(zip(loop.carried, map(self.add, carries), strict=True))
         outside = set(self.vectors)
         turn = Turn(1, [self.views[loop.count]])

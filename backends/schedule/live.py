@@ -5,6 +5,7 @@ reads, place by place. Vector code goes on to the end of a run of places, so the
 """
 
 from icosa.ir.graph import Node, Program
+from icosa.ir.loops import Loop
 from icosa.ir.ops.attention import PLACE_RUN
 from icosa.ir.prefixes import prefix_of
 
@@ -48,3 +49,22 @@ def live_counts(program: Program) -> dict[Node, Node]:
         if len(counts) == 1 and (count := counts.pop()) and count.serial < node.serial:
             values[node] = count
     return readers | values
+
+
+def start_shows(program: Program, loop: Loop, carry: Node) -> bool:
+    """Whether anything can read a carry's first value.
+
+    Nothing can if each turn writes its own row, and only loops of the same count read it, each turn its own row.
+    """
+    write = loop.carried[carry]
+    if not loop.only_collects or write.attributes["axis"]:
+        return True
+    afters = [x for x in program.users[carry] if x.op == "after"]
+    if not set(afters).isdisjoint(program.outputs.values()):
+        return True
+    reads = (x for table in afters for x in program.users[table])
+    return not all(x.op == "take" and not x.attributes["axis"] and _is_turn(x.index, loop.count) for x in reads)
+
+
+def _is_turn(node: Node, count: Node) -> bool:
+    return node.op == "loop" and node.inputs[0] is count

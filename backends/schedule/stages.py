@@ -13,7 +13,18 @@ from itertools import groupby
 from icosa.backends.codegen.code import LINE_WORDS
 from icosa.backends.schedule.arena import Arena
 from icosa.backends.schedule.steps import Schedule, Task
-from icosa.backends.schedule.vectors import Carry, Constant, Field, LoopEnd, Map, Store, Turn, Updated, Vector
+from icosa.backends.schedule.vectors import (
+    CacheProduct,
+    Carry,
+    Constant,
+    Field,
+    LoopEnd,
+    Map,
+    Store,
+    Turn,
+    Updated,
+    Vector,
+)
 
 TILE = 32  # tokens
 # The memories: one for all, a frame for each token of a tile, and each thread's own for what stays within a stage.
@@ -118,6 +129,9 @@ class Stages:
         for _, alike in groupby(steps, self.for_outputs.__contains__):
             unit: Unit = []
             for step in alike:
+                if unit and isinstance(step.vector, CacheProduct):  # threads may share it
+                    yield unit
+                    unit = []
                 unit.append(step)
                 if not step.is_scalar:
                     yield unit

@@ -97,6 +97,8 @@ class Schedule:
             match vector:
                 case Constant() | Field() | After():
                     pass
+                case Carry() if not vector.operands:  # a store of nothing, so that it has its place before its loop
+                    self._emit(Store(0, target=vector))
                 case Joined() | Carry():
                     start = 0
                     for part in vector.operands:

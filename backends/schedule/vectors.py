@@ -134,6 +134,15 @@ class CacheProduct(Stored):
 
     node: Node
 
+    @property
+    def heads(self) -> int:
+        """Of all the groups."""
+        return self.node.shape[0] * self.node.shape[1]
+
+    @property
+    def places(self) -> int:
+        return (self.node if self.node.op == "key_scores" else self.node.inputs[0]).shape[2]
+
 
 @dataclass(eq=False, kw_only=True)
 class Updated(Stored):
@@ -155,7 +164,7 @@ class Turn(Vector):
 
 @dataclass(eq=False, kw_only=True)
 class Carry(Stored):
-    """A loop's variable. It starts as its operand."""
+    """A loop's variable. It starts as its operand, or with none as whatever its memory holds."""
 
 
 @dataclass(eq=False, kw_only=True)

@@ -1,5 +1,6 @@
 """Hugging Face folders and `hf:` names. No code from a repository is run."""
 
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from icosa.frontend.source import Source
 from icosa.frontend.text_models import longest_text, read_settings, text_source
 from icosa.frontend.torch_export import Wrapper, explained, export_graph, export_module, quiet
 from icosa.ir.errors import IcosaError
+from icosa.ir.graph import CONST
 from icosa.ir.ports import MASK, TOKEN_TYPES, TOKENS
 from icosa.ir.types import Array
 
@@ -25,7 +27,10 @@ _FILES = ["config.json", "*.safetensors", "*.index.json", MODULES, "*/config.jso
 def download(name: str) -> Path:
     """Downloads a model's configuration and safetensors weights, or else its `onnx/model.onnx`."""
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    if not sys.stderr.isatty():
+        disable_progress_bars()
     with explained(f"cannot download {name}"):
         folder = Path(snapshot_download(name, allow_patterns=_FILES))
         if not any(folder.glob("*.safetensors")):
@@ -115,6 +120,8 @@ def _export_text_model(model: Any, folder: Path, max_length: int | None) -> Sour
     module, output = _text_module(model, folder)
     examples = {name: torch.ones(1, length, dtype=torch.int64) for name in module.names}
     whole = replace(export_graph(module.eval(), examples, output), name=_NAME).read()
+    for weights in (node for node in whole.program.nodes if node.op == CONST):
+        weights.name = weights.name.removeprefix("model.")  # which the wrapper added
 
     def run(inputs: dict[str, Array]) -> Array:
         with torch.no_grad(), quiet():

@@ -20,6 +20,7 @@ from icosa.lowering.scaled import UNKNOWN, WIDTH, Scaled, offset, rounded_shift,
 
 ERROR = 2.0**-6.4  # the most by which a weight is off, relative to itself
 _WORD = (-(1 << 31) + 1, (1 << 31) - 1)
+_MOST_PRODUCT_BITS = 12  # of a query or a key: more of either would make scores slower
 _SCORE_BITS = 7  # after the point
 _SCORE_SPARE_BITS = 3  # by which a score is kept below the bias that hides a key
 _TABLE_SIZE = 16 << _SCORE_BITS  # a key this far below the best has no weight
@@ -63,8 +64,7 @@ def _narrowed(x: Scaled, bits: int) -> tuple[Node, Node]:
 def _product_bits(width: int) -> tuple[int, int]:
     """The bits of a query and of a key, such that a sum of `width` products fits a word."""
     bits = WIDTH - (width - 1).bit_length()
-    query_bits = min(bits // 2, 12)  # the time of a product grows with these
-    return query_bits, min(bits - query_bits, HALF_BITS - 1)
+    return min(bits // 2, _MOST_PRODUCT_BITS), min(bits - bits // 2, _MOST_PRODUCT_BITS)
 
 
 class Caches:

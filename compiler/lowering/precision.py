@@ -116,6 +116,14 @@ def _adds_large_offset(node: Node) -> bool:
     return node.op in ("add", "sub") and any(np.abs(x.array).max() > _LARGE_OFFSET for x in constants)
 
 
+def _token_tables(program: Program) -> set[Node]:
+    """A transformer's reads of weights, such as its positions. They join sums that maps and attention round."""
+    if not any(node.op == "attention" for node in program.nodes):
+        return set()
+    reads = (node for node in program.nodes if node.op == "take" and node.dtype == F32 and node.table.op == CONST)
+    return {node for node in reads if max(node.table.array.max(), -node.table.array.min()) <= _LARGE_OFFSET}
+
+
 def _noisy(program: Program, sources: set[Node]) -> set[Node]:
     """A product is noisy if either factor is, and anything else if all of its operands are."""
     recurrences, states, count = _recurrences(program), set[Node](), -1
@@ -189,7 +197,7 @@ class Precisions:
         self._amplified = _amplified(program)
         self._absorbed = _absorbed(program, absorbing, self._mapped) - (self._amplified - self._mapped)
         self.embeddings = {node for node in self._absorbed if _is_embedding(node)}
-        self._noisy = _noisy(program, {*maps, *self.embeddings})
+        self._noisy = _noisy(program, {*maps, *self.embeddings, *_token_tables(program)})
         self._delicate = _decays(program, self._feedback) | _cancelling(program) | _ranked(program)
         self._delicate |= scoring_nodes(program)
 

@@ -20,12 +20,12 @@ import numpy as np
 from icosa.ir.ops.declaration import OTHER, Ranges, Types, align_rank, declare, magnitude, per_sample, require
 from icosa.ir.types import F32, I32, Array, Attributes, Bounds, Type
 
-MOST_TOKENS = 4000  # so that a word holds the sum of a term for each place
-_MOST_PLACES = 4095
+_MOST_PLACES = 4095  # so that a word holds the sum of a term for each
+MOST_TOKENS = 4032  # the longest text whose cache has no more
 HALF_BITS = 16  # of an element of a cache
 FRACTION_BITS, TOP_LEVEL, GUARD_BITS = 6, 31, 4
 FRACTIONS = 1 << FRACTION_BITS
-PLACE_RUN = 32  # a cache has whole runs of this many places, which vector code takes together
+PLACE_RUN = 64  # a cache has whole runs of this many places, which vector code takes together
 _QUERY_LIMIT = 1 << 14
 _QUERIES_AT_ONCE = 128
 
@@ -96,7 +96,7 @@ def _value_sum_type(types: Types, _: Attributes) -> Type:
     weights, values = (t.shape for t in types)
     require(all(t.dtype == I32 and len(t.shape) == 3 for t in types), "it takes integers of three axes")
     require(weights[::2] == values[:2], "it needs [g,r,p] and [g,p,n/2]")
-    require(values[1] <= _MOST_PLACES, f"it takes up to {_MOST_PLACES} places")
+    require(values[1] <= _MOST_PLACES and values[1] % PLACE_RUN == 0, "it has too many places, or part of a run")
     return Type(I32, (*weights[:2], 2 * values[2]))
 
 

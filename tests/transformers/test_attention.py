@@ -15,7 +15,7 @@ from icosa.ir.ops import OPS
 from icosa.serving.session import Session
 
 WORD = (-(1 << 31) + 1, (1 << 31) - 1)
-GROUPS, HEADS, WIDTH, PLACES = 2, 3, 6, 96
+GROUPS, HEADS, WIDTH, PLACES = 2, 3, 6, 128
 
 
 def half(word, which):
@@ -65,7 +65,7 @@ def assert_same_integers(artifact, rng, counts, backends):
 @pytest.mark.parametrize(("width", "shows_scores"), [(WIDTH, True), (64, False)])
 def test_every_cpu_gives_the_same_integers_at_any_count(rng, width, shows_scores):
     cpus = [("cpu", 1, target.name) for target in targets.host_targets()]
-    counts = [PLACES, 1, 2, 31, 32, 33, 64, 65, 95]
+    counts = [PLACES, 1, 2, 31, 32, 33, 64, 65, 127]
     assert_same_integers(products(width, PLACES, shows_scores), rng, counts, [("reference",), *cpus])
 
 
@@ -103,8 +103,8 @@ def test_what_shows_beyond_the_count_is_computed_in_full():
 
 
 def test_products_that_may_overflow_are_refused():
-    keys, values = integers("keys", (1, 32, 32), *WORD), integers("values", (1, 32, 2), *WORD)
-    query, weights = integers("query", (1, 1, 64), -4095, 4095), integers("weights", (1, 1, 32), 0, 2048)
+    keys, values = integers("keys", (1, 32, 64), *WORD), integers("values", (1, 64, 2), *WORD)
+    query, weights = integers("query", (1, 1, 64), -4095, 4095), integers("weights", (1, 1, 64), 0, 2048)
     with pytest.raises(icosa.IcosaError, match="may overflow"):
         served([query, keys], {"y": make("key_scores", query, keys, drop=1)})
     with pytest.raises(icosa.IcosaError, match="may have no level"):
