@@ -1,6 +1,7 @@
 """Builds llama.cpp for this CPU, once, from the same source package as ggml: its library and two of its tools."""
 
 import os
+import sys
 from pathlib import Path
 
 from ggml_build import FOLDER, PACKAGE, VERSION, run, unpack
@@ -30,3 +31,10 @@ def built() -> Path:
         run("cmake", "-S", project, "-B", binaries.parent, *options)
         run("cmake", "--build", binaries.parent, "--target", *_TOOLS, "--parallel", min(os.cpu_count() or 1, 8))
     return binaries
+
+
+def converter() -> Path:
+    """The script that makes a GGUF file. The one library that it needs and icosa does not is put beside it."""
+    if not (SOURCE / "sentencepiece").exists():
+        run(sys.executable, "-m", "pip", "install", "--target", SOURCE, "sentencepiece")
+    return SOURCE / "convert_hf_to_gguf.py"

@@ -24,9 +24,7 @@ def quantised(model: Path, calibration: str, formats: Sequence[str], folder: Pat
     tools, source, matrix = llama_build.built(), folder / "f32.gguf", folder / "imatrix.gguf"
     folder.mkdir(parents=True, exist_ok=True)
     if not source.exists():
-        run(
-            sys.executable, llama_build.SOURCE / "convert_hf_to_gguf.py", model, "--outtype", "f32", "--outfile", source
-        )
+        run(sys.executable, llama_build.converter(), model, "--outtype", "f32", "--outfile", source)
     if not matrix.exists():
         (text := folder / "calibration.txt").write_text(calibration, encoding="utf-8")
         options = "--chunks", _IMATRIX_CHUNKS, "--ctx-size", 512, "--threads", 1, "--no-ppl"

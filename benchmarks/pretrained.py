@@ -28,7 +28,7 @@ import icosa
 
 DECODER, ENCODER = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
 ENCODER_ONNX = "Xenova/all-MiniLM-L6-v2"
-FORMATS = "Q4_0", "Q4_K_M", "Q8_0"
+FORMATS = "Q4_0", "Q4_K_M", "Q5_K_M", "Q8_0"
 THREADS, CONTEXTS, LENGTHS = (1, 2), (128, 1024), (16, 128)
 WINDOW, WINDOWS, PROMPT, DECODED, SENTENCES = 512, 2, 256, 12, 32
 type Tokens = list[int]
