@@ -12,13 +12,13 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from icosa.frontend import batch_axis, other_formats, stand_ins
-from icosa.frontend.batch_axis import Batch
+from icosa.frontend import other_formats
 from icosa.frontend.input_axes import InputAxes, check_shapes, declared_shapes
-from icosa.frontend.onnx_graph import Imported, NodeError, import_model
+from icosa.frontend.onnx_graph import Imported
 from icosa.frontend.onnx_order import sort_nodes
 from icosa.frontend.onnx_plain import labels_of, plain_model
 from icosa.frontend.onnx_state import declare_states, state_inputs
+from icosa.frontend.reading import Reading
 from icosa.frontend.tensors import WeightStore, graph_inputs, ir_dtype
 from icosa.ir.artifact import files
 from icosa.ir.errors import IcosaError, first_line
@@ -31,7 +31,6 @@ from icosa.serving.strings import Strings
 IR_SUFFIXES = (".ir", ".txt")
 HUB = "hf:"
 type Trial = tuple[dict[str, Array], list[Array]]  # inputs, and what the module gave for them
-_ROWS = ""  # the key under which the size of the batch is guessed
 
 
 @dataclass(frozen=True)
@@ -63,6 +62,8 @@ class Hints:
             port = (manifest["inputs"] | manifest["states"]).get(name)
             if port and not np.array_equal(sizes, port["shape"]):
                 raise IcosaError(f"the artifact takes {name} as {port['shape']}: leave out --shape")
+        if recorded.max_length and self.max_length not in (None, recorded.max_length):
+            raise IcosaError(f"the artifact was compiled with --max-length {recorded.max_length}: leave that out")
         shapes = {**(self.shape or {}), **(recorded.shape or {})}
         return Hints(shapes, recorded.state, self.max_length or recorded.max_length)
 
@@ -109,6 +110,11 @@ class Source:
             ]
         return dtypes == [I32] and all(n in (None, 1) for sizes in shapes.values() for n in sizes[1:])
 
+    def reading(self, model: onnx.ModelProto, known: Mapping[str, Shape]) -> Reading:
+        """`model` is this source's own, or a variant of it with the same inputs and outputs."""
+        inputs = InputAxes(model.graph, self.hints.shape or {}, known)
+        return Reading(self.name, model, self.store, inputs, state_inputs(model.graph, known), self.hints.state or {})
+
     def read(self, known: Mapping[str, Shape] | None = None) -> Imported:
         """Imports float IR for one row.
 
@@ -116,53 +122,8 @@ class Source:
         """
         if isinstance(self.model, Program):
             return Imported(self.model, [], {})
-        reading = Reading(self, self.model, known or {})
+        reading = self.reading(self.model, known or {})
         return reading.with_guessed_sizes() if known is None else reading.with_known_sizes()
-
-
-class Reading:
-    """Imports an ONNX model at the sizes that the hints and the data give, for any number of rows."""
-
-    def __init__(self, source: Source, model: onnx.ModelProto, known: Mapping[str, Shape]) -> None:
-        self._source, self._model = source, model
-        self.inputs = InputAxes(model.graph, source.hints.shape or {}, known)
-        self._states = state_inputs(model.graph, known)
-
-    def imported(self, batch: Batch, rows: int) -> Imported:
-        shapes = self.inputs.shapes(batch.axes, rows, batch.sizes)
-        read = import_model(self._model, shapes, self._states, self._source.name, self._source.store)
-        for name, output in (self._source.hints.state or {}).items():
-            state, following = read.names[name], read.program.outputs[next_name(name)]
-            if state.type != following.type:
-                raise IcosaError(f"--state feeds {name}, of {state.type}, from {output}, which is {following.type}")
-        return replace(read, batch_axes=batch.axes)
-
-    def with_known_sizes(self) -> Imported:
-        batch = batch_axis.chosen(self.inputs, self._states, lambda batch, rows: self.imported(batch, rows).program)
-        try:
-            return self.imported(batch, 1)
-        except NodeError as error:
-            if not batch.axes or self.inputs.is_fixed(batch.axes):
-                raise
-            name, axis = next(iter(batch.axes.items()))
-            advice = f"If axis {axis} of {name} is not a batch, give its size with {self.inputs.option(name)}"
-            raise IcosaError(f"{error}. {advice}") from None
-
-    def with_guessed_sizes(self) -> Imported:
-        axes = batch_axis.presumed(self.inputs, self._states).axes
-        open_axes = [x for x in self.inputs.dynamic if axes.get(x.input) != x.position and not self.inputs.size(x)]
-        sizes = {axis.key: stand_ins.FIRST_SIZE for axis in open_axes}
-        if axes and not self.inputs.is_fixed(axes):
-            sizes[_ROWS] = 1  # it may be time, and need to be longer
-        if not sizes:
-            return self.imported(Batch(axes, {}), 1)
-        name = open_axes[0].input if open_axes else next(iter(axes))
-        advice = f"No guess at the dynamic axes helped: if they are the cause, give {self.inputs.option(name)}"
-
-        def read(sizes: stand_ins.Sizes) -> Imported:
-            return self.imported(Batch(axes, sizes), sizes.get(_ROWS, 1))
-
-        return stand_ins.fitted(read, sizes, self._model.graph, advice)
 
 
 def _reader(module: str = "torch_export", extra: str = "torch") -> Any:

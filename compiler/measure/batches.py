@@ -10,7 +10,8 @@ from icosa.frontend.input_axes import BatchAxes
 from icosa.frontend.locations import locate
 from icosa.frontend.onnx_graph import Imported
 from icosa.frontend.onnx_plain import with_fixed_ranges
-from icosa.frontend.source import Reading, Source
+from icosa.frontend.reading import Reading
+from icosa.frontend.source import Source
 from icosa.ir.errors import IcosaError
 from icosa.ir.graph import Program, next_name
 from icosa.ir.ports import Layout
@@ -43,7 +44,7 @@ def _onnx_node(read: Imported, graph: onnx.GraphProto, axes: BatchAxes, found: D
     return f", from {node.op_type} node {node.name or node.output[0]}{line} on"
 
 
-def _checked(reading: Reading, graph: onnx.GraphProto, single: Program, batch: Batch) -> tuple[Dependence | None, bool]:
+def _checked(reading: Reading, single: Program, batch: Batch) -> tuple[Dependence | None, bool]:
     """How rows go through the model, if it takes several, and whether a trial confirmed that."""
     values = sum(node.size for node in single.nodes if node.data is None)
     is_small = len(single.nodes) <= _SMALL_NODES and values <= _SMALL_VALUES
@@ -55,7 +56,7 @@ def _checked(reading: Reading, graph: onnx.GraphProto, single: Program, batch: B
             continue  # its shapes do not fit this many rows
         followed[rows] = found = follow_rows(single, read.program, rows, batch.axes)
         if found.fault:
-            raise _MixedRowsError(found.fault + _onnx_node(read, graph, batch.axes, found))
+            raise _MixedRowsError(found.fault + _onnx_node(read, reading.model.graph, batch.axes, found))
     if FEW_ROWS not in followed:
         return None, False
     found = followed[FEW_ROWS]
@@ -80,14 +81,14 @@ def batching(source: Source, single: Program, axes: BatchAxes, shapes: Mapping[s
     if isinstance(source.model, Program) or not axes:
         return plain
     steady = with_fixed_ranges(source.model)  # if there is one, the source must be run a row at a time
-    reading = Reading(source, steady or source.model, shapes or {})
+    reading = source.reading(steady or source.model, shapes or {})
     inputs = {x.name: x for x in single.inputs}
     others = (axis for axis in reading.inputs.dynamic if axes.get(axis.input) != axis.position)
     batch = Batch(axes, {axis.key: inputs[axis.input].shape[axis.position] for axis in others})
     if steady:
         single = reading.imported(batch, 1).program
     try:
-        found, is_tried = _checked(reading, (steady or source.model).graph, single, batch)
+        found, is_tried = _checked(reading, single, batch)
     except _MixedRowsError as fault:
         if reading.inputs.is_fixed(axes):  # the user asked for calls of one row
             return plain

@@ -75,10 +75,8 @@ def read_arrays(
     return dict.fromkeys(inputs, read_npy(path))
 
 
-def read_inputs(
-    path: files.PathLike, interface: Interface, manifest: Mapping[str, Any] | None = None
-) -> dict[str, Array]:
+def read_inputs(path: files.PathLike, interface: Interface, manifest: Mapping[str, Any]) -> dict[str, Array]:
     """The arrays to run an artifact on."""
-    strings = Strings.of((manifest or {}).get("labels"))
+    strings = Strings.of(manifest.get("labels"))
     shapes = {name: port.node.shape for name, port in interface.inputs.items()}
     return strings.numbered(read_arrays(path, shapes, strings.holders, with_labels=False))

@@ -1,11 +1,13 @@
 """Data as people save it gives the clean file's values, or a message that names what is unclear."""
 
 import numpy as np
+import onnx
+import onnx.parser
 import pytest
 from support import Graph
 
 import icosa
-from icosa.serving.data_files import read_arrays
+from icosa.serving.data_files import read_arrays, read_inputs
 
 X, LABELS = [[1.5, -2, 1234.25], [0, 0.125, 1e-5]], [1, 0]
 PLAIN = "a,b,c,label\n1.5,-2,1234.25,1\n0,0.125,1e-5,0\n"
@@ -76,6 +78,22 @@ def test_a_folder_holds_samples_in_counting_order(tmp_path):
         read_arrays(tmp_path, {"x": [None, 3]})
     with pytest.raises(icosa.IcosaError, match="is one array, and the model takes a, b"):
         read_arrays(tmp_path / "s1.npy", {"a": [None], "b": [None]})
+
+
+def test_cells_may_be_the_models_own_strings(tmp_path):
+    text = """<ir_version: 10, opset_import: ["": 21, "ai.onnx.ml": 2]>
+        g (string[n,1] deck, float[n,1] fare) => (string[n] y, float[n,2] p) {
+        d = ai.onnx.ml.LabelEncoder<keys_strings=["2", "top"], values_floats=[-9.0, 9.0], default_float=0.0>(deck)
+        x = Add(d, fare)
+        y, p = ai.onnx.ml.LinearClassifier<
+            coefficients=[-1.0, 1.0], intercepts=[0.0, 0.0], classlabels_strings=["no", "yes"]>(x)}"""
+    model, artifact, rows = (tmp_path / name for name in ("m.onnx", "m.icosa", "rows.csv"))
+    onnx.save(onnx.parser.parse_model(text), model)
+    rows.write_text("fare;deck;class\n1,5;2;no\n-1;top;yes\n3;other;yes\n-3;other;yes\n")
+    icosa.compile(model, artifact, policy="integer", data=rows)
+    session = icosa.load(artifact)
+    assert session.manifest["export_gap"]["top1"]["before"] == 0.75
+    assert session.run(read_inputs(rows, session.interface, session.manifest))["y"].tolist() == [0, 1, 1, 0]
 
 
 def test_every_form_is_the_same_data_to_every_verb(tmp_path, monkeypatch):
