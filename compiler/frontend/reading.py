@@ -30,11 +30,13 @@ class Reading:
     def imported(self, batch: Batch, rows: int) -> Imported:
         shapes = self.inputs.shapes(batch.axes, rows, batch.sizes)
         read = import_model(self.model, shapes, self.states, self.name, self.store)
+        return replace(read, batch_axes=batch.axes)
+
+    def check_states(self, read: Imported) -> None:
         for name, output in self.declared.items():
             state, following = read.names[name], read.program.outputs[next_name(name)]
             if state.type != following.type:
                 raise IcosaError(f"--state feeds {name}, of {state.type}, from {output}, which is {following.type}")
-        return replace(read, batch_axes=batch.axes)
 
     def with_known_sizes(self) -> Imported:
         batch = batch_axis.chosen(self.inputs, self.states, lambda batch, rows: self.imported(batch, rows).program)

@@ -123,7 +123,9 @@ class Source:
         if isinstance(self.model, Program):
             return Imported(self.model, [], {})
         reading = self.reading(self.model, known or {})
-        return reading.with_guessed_sizes() if known is None else reading.with_known_sizes()
+        read = reading.with_guessed_sizes() if known is None else reading.with_known_sizes()
+        reading.check_states(read)
+        return read
 
 
 def _reader(module: str = "torch_export", extra: str = "torch") -> Any:

@@ -62,7 +62,7 @@ def fitted(read: Callable[[Sizes], Imported], sizes: Sizes, graph: onnx.GraphPro
     while not best.fits and budget > 0 and (changed := next(changes, None)):
         try:
             attempt = _Attempt(read, changed)
-        except IcosaError:  # the inputs or the state do not take these sizes
+        except IcosaError:  # an input would be over the limit of elements
             budget -= best.nodes
             continue
         budget -= attempt.nodes + len(graph.initializer)
