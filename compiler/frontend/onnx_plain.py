@@ -13,8 +13,10 @@ from onnx import TensorProto, helper, numpy_helper
 
 from icosa.frontend.onnx_qonnx import with_standard_quantisers
 from icosa.frontend.onnx_strings import number_strings, string_ports, text
+from icosa.ir.types import Array
 
 _LABELS = "icosa.labels"  # the key of the metadata that records what was replaced
+_ANY_RANGE: tuple[Array, Array] = np.array(1 / 16, np.float32), np.array(128, np.uint8)  # a scale and a zero point
 
 
 def _unzip_maps(graph: onnx.GraphProto) -> dict[str, list[Any]]:
@@ -52,12 +54,13 @@ def with_fixed_ranges(model: onnx.ModelProto) -> onnx.ModelProto | None:
     """
     if not any(node.op_type == "DynamicQuantizeLinear" for node in model.graph.node):
         return None
-    copy = onnx.ModelProto.FromString(model.SerializeToString())
+    copy: onnx.ModelProto = onnx.ModelProto.FromString(model.SerializeToString())
     for node in copy.graph.node:
         if node.op_type == "DynamicQuantizeLinear":
             _, *parameters = node.output
-            values = zip((np.array(1 / 16, np.float32), np.array(128, np.uint8)), parameters, strict=True)
-            copy.graph.initializer.extend(numpy_helper.from_array(*pair) for pair in values)
+            copy.graph.initializer.extend(
+                numpy_helper.from_array(*x) for x in zip(_ANY_RANGE, parameters, strict=False)
+            )
             node.op_type = "QuantizeLinear"
             node.input.extend(parameters)
             del node.output[1:]

@@ -13,7 +13,7 @@ from icosa.frontend.onnx_scatter import writers
 from icosa.frontend.onnx_windows import axis_pads, padding, window_indices, windows_of
 from icosa.ir import build
 from icosa.ir.graph import Node, constant, make
-from icosa.ir.types import Array
+from icosa.ir.types import I32, Array, Type
 
 _MOST_PAIRS = 1 << 24  # of a value and a place to which it may be unpooled
 
@@ -38,13 +38,13 @@ def _taps_last(windows: Node) -> Node:
 @converts("MaxPool")
 def _max_pool(call: Call) -> Node | list[Node]:
     """Its second result is each maximum's flat position in the input, with the spatial axes in `storage_order`."""
-    x, indices, order = call[0], _indices(call), "F" if call.get("storage_order") else "C"
+    x, indices, is_column_major = call[0], _indices(call), call.get("storage_order")
     windows = windows_of(x, indices, repeat_edges=True)
     y = _pooled(build.reduce_max, windows)
     if call.results == 1:
         return y
     area = math.prod(x.shape[2:])
-    plane = constant(np.arange(area).reshape((1, 1, *x.shape[2:]), order=order))
+    plane = constant(np.arange(area).reshape((1, 1, *x.shape[2:]), order="F" if is_column_major else "C"))
     choice = top_indices(_taps_last(windows), len(x.shape), 1, largest=True)
     places = _taps_last(windows_of(plane, indices, repeat_edges=True))
     window_starts = constant(np.arange(0, places.size, places.shape[-1]).reshape(*y.shape[2:], 1))
@@ -132,7 +132,7 @@ def _max_unpool(call: Call) -> Node:
 def _columns_to_image(call: Call) -> Node:
     """Each pixel sums the taps of the windows that cover it."""
     x, sizes, kernel = call[0], call.integers(1) or [], call.integers(2) or []
-    numbers = constant(np.arange(1, math.prod(sizes) + 1).reshape(1, 1, *sizes))  # the padding is 0
+    numbers = constant(np.arange(1, Type(I32, sizes).size + 1).reshape(1, 1, *sizes))  # the padding is 0
     pixels = _taps_last(windows_of(numbers, window_indices(call, sizes, kernel))).array.reshape(-1, math.prod(kernel)).T
     if x.shape[2] != pixels.shape[1]:
         raise ValueError(f"it has {x.shape[2]} blocks, and its image has {pixels.shape[1]}")

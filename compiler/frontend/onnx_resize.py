@@ -10,7 +10,7 @@ from icosa.frontend.onnx_arithmetic import as_type
 from icosa.frontend.tensors import integer_range
 from icosa.ir import build
 from icosa.ir.graph import Node, constant, make
-from icosa.ir.types import F32, Array, Type
+from icosa.ir.types import F32, MAX_ELEMENTS, Array, Type
 
 _CROP = "tf_crop_and_resize"
 _RADII = {"linear": 1, "bilinear": 1, "cubic": 2}  # of each filter
@@ -26,6 +26,10 @@ class _Axis:
     scale: np.float32
     start: np.float32
     end: np.float32
+
+    @property
+    def is_unchanged(self) -> bool:
+        return bool(self.new_size == self.size and self.scale == 1 and self.start == 0 and self.end == 1)
 
     def coordinates(self, mode: str) -> Array:
         """Where each result lies in the input. Float32 decides which pixel is nearest, as in ONNX Runtime."""
@@ -68,7 +72,7 @@ def _scales_and_sizes(call: Call, old: Array) -> tuple[Array, Array]:
         scales = np.array(call.get("scales", []), np.float32) if scales is None else scales
         if scales.shape != old.shape or not (np.isfinite(scales) & (scales > 0)).all():
             raise ValueError(f"it needs {len(old)} sizes, or as many positive scales")
-        return scales, np.floor(scales * old)
+        return scales, np.floor(scales.clip(max=MAX_ELEMENTS + 1) * old)
     scales = sizes.astype(np.float32) / old
     if policy == "stretch":
         return scales, sizes
@@ -86,8 +90,7 @@ def _axes(call: Call, crops: bool) -> list[_Axis]:
     starts, ends = np.float32([[0], [1]]).repeat(len(numbers), 1) if region is None else region.reshape(2, -1)
     rows = zip(numbers, sizes, scales, starts, ends, strict=True)
     axes = [_Axis(n, shape[n], int(size), *rest) for n, size, *rest in rows]
-    changed = (x for x in axes if (x.new_size, x.scale, x.start, x.end) != (x.size, 1, 0, 1))
-    return sorted(changed, key=lambda x: x.scale)
+    return sorted((axis for axis in axes if not axis.is_unchanged), key=lambda axis: axis.scale)
 
 
 def _nearest(coordinates: Array, mode: str) -> Array:

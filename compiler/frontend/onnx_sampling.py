@@ -17,7 +17,7 @@ _CUBIC = -0.75
 class _Taps(NamedTuple):
     """The pixels that each point reads, and their weights. Both are `[images, points, taps]`."""
 
-    index: Node
+    places: Node
     weights: Node
 
 
@@ -30,7 +30,7 @@ def _reflected(x: Node, low: float, high: float) -> Node:
 
 
 def _filter(x: Node, mode: str) -> _Taps:
-    """The taps along one axis, for coordinates `[images, points, 1]`. Their index is still a float."""
+    """The taps along one axis, for coordinates `[images, points, 1]`. Their places are still floats."""
     if mode == "nearest":
         return _Taps(make("round", x), build.broadcast(constant(1.0), x.shape))
     below = make("floor", x)
@@ -44,8 +44,8 @@ def _filter(x: Node, mode: str) -> _Taps:
 
 
 def _inside(taps: _Taps, size: int) -> _Taps:
-    """Makes each index an integer, at the nearest pixel that the axis has."""
-    whole = make("to_int", build.clamp(taps.index, 0, size - 1))
+    """Makes each place an integer, at the nearest pixel that the axis has."""
+    whole = make("to_int", build.clamp(taps.places, 0, size - 1))
     return _Taps(build.clamp(whole, 0, size - 1), taps.weights)
 
 
@@ -55,7 +55,7 @@ def _weighted_pixels(images: Node, axes: list[_Taps]) -> Node:
     index, weights = axes[0]
     points = index.shape[1]
     for size, axis in zip(sizes[1:], axes[1:], strict=True):
-        index = build.reshape(index, count, points, -1, 1) * size + build.reshape(axis.index, count, points, 1, -1)
+        index = build.reshape(index, count, points, -1, 1) * size + build.reshape(axis.places, count, points, 1, -1)
         weights = build.reshape(weights, count, points, -1, 1) * build.reshape(axis.weights, count, points, 1, -1)
     index = build.reshape(index, count, 1, -1)
     index = build.broadcast(index, (count, channels, index.shape[2]))
@@ -72,7 +72,7 @@ def _grid_taps(call: Call, x: Node, size: int) -> _Taps:
     x = (x + 1) * ((high - low) / 2) + low
     if beyond == "reflection":
         taps = _filter(_reflected(x, low, high), mode)
-        return _inside(_Taps(make("round", _reflected(taps.index, low, high)), taps.weights), size)
+        return _inside(_Taps(make("round", _reflected(taps.places, low, high)), taps.weights), size)
     index, weights = _filter(x, mode)
     if beyond == "zeros":
         weights = build.select(build.maximum(index < 0, index > size - 1), 0, weights)

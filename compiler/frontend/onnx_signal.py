@@ -1,5 +1,7 @@
 """Converters for running sums and Fourier transforms. A complex tensor has its two parts on its last axis."""
 
+import math
+
 import numpy as np
 
 from icosa.frontend.converters import Call, UnsupportedError, converts, normal_axis
@@ -43,8 +45,8 @@ def _butterfly(parts: Node) -> Node:
     if radix == 2:
         second = build.sliced(parts, 3, 1, 2)
         return build.concat([first + second, first - second], 1)
-    steps = np.arange(1, radix // 2 + 1)
     Type(F32, (radix, radix))  # refuses a large prime before its table is made
+    steps = np.arange(1, radix // 2 + 1)
     cosines, sines = _circle((np.arange(radix)[:, None] * steps / radix)[:, None, :, None])
     ahead, behind = build.take(parts, steps, 3), build.take(parts, radix - steps, 3)
     even = build.reduce_sum((ahead + behind) * constant(cosines[..., None], "fourier.cosines"), [3])
@@ -59,7 +61,8 @@ def _fourier(x: Node) -> Node:
     rows, length, _ = x.shape
     done = 1  # `x` is [rows, bins, sequences, 2]: the transforms, of this length, of interleaved sequences
     while done < length:
-        radix = next(n for n in range(2, length + 1) if length // done % n == 0)
+        rest = length // done
+        radix = next((n for n in range(2, math.isqrt(rest) + 1) if rest % n == 0), rest)
         parts = build.reshape(x, rows, 1, done, radix, -1, 2)
         if done > 1:
             cosines, sines = _circle(np.outer(np.arange(done), np.arange(1, radix))[..., None] / (radix * done))

@@ -1,5 +1,6 @@
 """Converters for support vector machines, with libsvm's layout of coefficients and its votes."""
 
+import math
 from itertools import combinations, pairwise
 
 import numpy as np
@@ -19,7 +20,7 @@ from icosa.frontend.onnx_ml import (
 )
 from icosa.ir import build
 from icosa.ir.graph import Node, constant, make
-from icosa.ir.types import F32, Array
+from icosa.ir.types import F32, Array, Type
 
 _LEAST_PROBABILITY = 1e-7
 _NO_BIAS = np.zeros(0)
@@ -73,9 +74,8 @@ def _pair_coefficients(coefficients: Array, counts: list[int]) -> Array:
     """A row for each pair of classes, which is zero for the vectors of every other class."""
     own = [slice(*ends) for ends in pairwise(np.cumsum([0, *counts]))]
     stored = coefficients.reshape(len(counts) - 1, sum(counts))
-    pairs = list(combinations(range(len(counts)), 2))
-    rows = np.zeros((len(pairs), sum(counts)), np.float32)
-    for row, (first, second) in zip(rows, pairs, strict=True):
+    rows = np.zeros(Type(F32, (math.comb(len(counts), 2), sum(counts))).shape, np.float32)
+    for row, (first, second) in zip(rows, combinations(range(len(counts)), 2), strict=True):
         row[own[first]], row[own[second]] = stored[second - 1, own[first]], stored[first, own[second]]
     return rows
 

@@ -1,8 +1,12 @@
 """Ops with many attributes, on random choices of them, against ONNX Runtime."""
 
 import numpy as np
+import onnx.parser
 import pytest
+from onnx_text import TextModel
 from own_op_cases import own_cases, text_case
+
+import icosa
 
 TRIALS = 40
 MAPPINGS = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
@@ -88,3 +92,37 @@ def test_random_attributes(draw, rng):
 
 def test_cases_that_onnx_lacks_are_served_as_onnx_runtime_runs_them():
     assert [case.name for case in own_cases() if case.refusals or not case.is_matched_by(case.served())] == []
+
+
+def test_unpooling_reads_only_the_windows_that_cover_each_place(tmp_path, rng):
+    """Comparing every index with every place would be over the limit at this size."""
+    window = "kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1]"
+    body = f"largest, places = MaxPool<{window}>(x) y = MaxUnpool<{window}>(largest, places)"
+    model = TextModel(tmp_path, body, {"x": rng.standard_normal((2, 3, 41, 41), np.float32)})
+    assert np.array_equal(model.imported(), model.expected())
+
+
+def test_many_writes_at_run_time_indices(rng):
+    values = {"x": rng.standard_normal(400, np.float32), "xnew": rng.standard_normal(300, np.float32)}
+    case = text_case("y = ScatterND(x, xat, xnew)", values | {"xat": rng.permutation(400)[:300, None]})
+    assert case.is_matched_by(case.served("cpu"))
+
+
+def test_rounding_takes_ties_to_even_at_every_size():
+    sizes = np.float32([0, 1e-30, 0.49999997, 0.5, 1.5, 2.5, 2**22 + 0.5, 2**23 - 0.5, 2**23 + 1, 3e20])
+    case = text_case("y = Round(x)", {"x": np.concatenate([sizes, -sizes])})
+    assert np.array_equal(case.served(), case.outputs)
+
+
+def test_a_dynamically_quantised_model_serves_each_row_as_a_batch_of_one(tmp_path, rng):
+    def saved(last):
+        text = f"""<ir_version: 10, opset_import: ["": 21]> g (float[n, 4] x) => (float[n, 4] y) {{
+            q, scale, zero = DynamicQuantizeLinear(x)  a = DequantizeLinear(q, scale, zero)  y = {last} }}"""
+        onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")
+        return tmp_path / "m.onnx"
+
+    x = rng.standard_normal((16, 4), np.float32) * np.float32(np.geomspace(1, 1000, 16))[:, None]
+    icosa.compile(saved("Relu(a)"), tmp_path / "m.icosa", policy="integer", data={"x": x})
+    assert icosa.inspect(tmp_path / "m.icosa")["export_gap"]["outputs"]["y"]["balanced_rms"] < 1e-4
+    with pytest.raises(icosa.IcosaError, match="mixes the rows"):
+        icosa.compile(saved("Softmax<axis=0>(a)"), tmp_path / "m.icosa", policy="integer")
