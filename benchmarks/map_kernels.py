@@ -1,4 +1,4 @@
-"""Times the map kernels alone on one core, in blocks a second: `kernels.py [PART OF A NAME [TARGET]]`."""
+"""Times the map kernels alone on one core, in blocks a second: `map_kernels.py [PART OF A NAME [TARGET]]`."""
 
 import sys
 import time
