@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 
@@ -87,7 +86,10 @@ class _Encoder(Wrapper):
         self.pooling = pooling
 
     def forward(self, *inputs: torch.Tensor) -> Any:
-        output, mask = super().forward(*inputs), inputs[self.names.index(MASK)][..., None].float()
+        given = dict(zip(self.names, inputs, strict=True))
+        outputs, mask = self.model(**given, return_dict=True), given[MASK][..., None].float()
+        is_span = "end_logits" in outputs  # of an answer to a question
+        output = torch.stack([outputs.start_logits, outputs.end_logits], -1) if is_span else outputs[0]
         if self.pooling:
             return self.pooling(output, mask)
         return output * mask if output.ndim == 3 else output
@@ -123,9 +125,9 @@ def _export_text_model(model: Any, folder: Path, max_length: int | None) -> Sour
     for weights in (node for node in whole.program.nodes if node.op == CONST):
         weights.name = weights.name.removeprefix("model.")  # which the wrapper added
 
-    def run(inputs: dict[str, Array]) -> Array:
+    def run(inputs: dict[str, Array]) -> dict[str, Array]:
         with torch.no_grad(), quiet():
-            return np.asarray(module(*(torch.as_tensor(inputs[name], dtype=torch.int64) for name in module.names)))
+            return {output: module(*(torch.as_tensor(inputs[name]).long() for name in module.names)).numpy()}
 
     return text_source(_NAME, whole, run, "PyTorch")
 

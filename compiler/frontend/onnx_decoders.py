@@ -1,16 +1,14 @@
 """An ONNX decoder that takes `past_key_values`. With an empty past, it is a causal model of a whole text."""
 
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
 
 from icosa.frontend.onnx_graph import import_model
 from icosa.frontend.tensors import declared_shape, graph_inputs, numpy_type
-from icosa.frontend.text_models import TextSource, longest_text, read_settings, text_source
+from icosa.frontend.text_models import TextSource, longest_text, onnx_run, read_settings, text_source
 from icosa.ir.errors import IcosaError
 from icosa.ir.graph import INPUT, Node, Program, constant
 from icosa.ir.ports import MASK, TOKENS
@@ -63,18 +61,9 @@ def read_decoder(model: onnx.ModelProto, path: Path, max_length: int | None) -> 
         raise IcosaError(f"{error}. If the model has fewer than {length:,} positions, give --max-length") from None
     program = Program(program.stage, tuple(x for x in program.inputs if x.op == INPUT), program.outputs)
 
-    @cache
-    def session() -> Any:
-        import onnxruntime
+    run_file = onnx_run(model, path, {_SCORES: scores})
 
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = 4, 1
-        return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-
-    token_type = next(numpy_type(x) for x in model.graph.input if x.name == TOKENS)
-
-    def run(inputs: dict[str, Array]) -> Array:
-        tokens = inputs[TOKENS].astype(token_type)
-        return np.asarray(session().run([scores], {TOKENS: tokens} | _other_inputs(model, tokens.size))[0])
+    def run(inputs: dict[str, Array]) -> dict[str, Array]:
+        return run_file(inputs | _other_inputs(model, inputs[TOKENS].size))
 
     return text_source(path.name, replace(whole, program=program), run, "ONNX Runtime")

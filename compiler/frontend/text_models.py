@@ -3,11 +3,15 @@
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import onnx
+
 from icosa.frontend.onnx_graph import Imported
 from icosa.frontend.source import Source
+from icosa.frontend.tensors import graph_inputs, numpy_type
 from icosa.ir.artifact import files
 from icosa.ir.errors import IcosaError, first_line
 from icosa.ir.graph import INPUT, Node, Program, placeholder
@@ -21,7 +25,7 @@ from icosa.passes.tokens.layers import TokenError
 
 DEFAULT_LENGTH = 2048  # the longest text, if the model allows more and the user asks for nothing
 _FEWEST_TOKENS = 2
-type TextRun = Callable[[dict[str, Array]], Array]  # from inputs of `[1, n]`, for any n, to the model's output
+type TextRun = Callable[[dict[str, Array]], dict[str, Array]]  # the model itself, on inputs of `[1, n]` for any n
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +56,28 @@ def longest_text(asked: int | None, trained: int | None, usual: int | None = Non
     if not isinstance(asked, int) or not _FEWEST_TOKENS <= asked <= most:
         raise IcosaError(f"--max-length is from {_FEWEST_TOKENS} to {most:,} for this model, not {asked}")
     return asked
+
+
+def onnx_run(model: onnx.ModelProto, path: Path, outputs: Mapping[str, str]) -> TextRun:
+    """Runs the file in ONNX Runtime, which is started on first use. `outputs` gives the file's name for each result."""
+    types = {x.name: numpy_type(x) for x in graph_inputs(model.graph)}
+
+    @cache
+    def session() -> Any:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = 4, 1
+        return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+    def run(inputs: dict[str, Array]) -> dict[str, Array]:
+        try:
+            results = session().run(list(outputs.values()), {name: x.astype(types[name]) for name, x in inputs.items()})
+        except Exception as error:  # its errors share no base class
+            raise IcosaError(f"ONNX Runtime cannot run {path.name} on a short text: {first_line(error)}") from None
+        return dict(zip(outputs, results, strict=True))
+
+    return run
 
 
 def _with_ranges(program: Program) -> Program:

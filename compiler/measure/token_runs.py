@@ -7,25 +7,28 @@ import numpy as np
 from icosa.frontend.text_models import TextSource
 from icosa.ir.graph import Program
 from icosa.ir.ports import MASK, POSITION, TOKENS
-from icosa.ir.types import Array
+from icosa.ir.types import F32, Array
 
 _TRIAL_TOKENS = 7
 
 
 def run_source(source: TextSource, inputs: Mapping[str, Array]) -> dict[str, Array]:
     """The model's own outputs. An encoder is given each text at its true length."""
-    ((name, output),) = source.imported.program.results.items()
     steps, streams = inputs[TOKENS].shape[:2]
-    results = np.zeros((steps, streams, *output.shape), np.float32)
+    results = {
+        name: np.zeros((steps, streams, *x.shape), np.float32 if x.dtype == F32 else np.int64)
+        for name, x in source.imported.program.results.items()
+    }
     if MASK not in inputs:
         for stream in range(streams):
-            results[:, stream, 0] = source.run({TOKENS: inputs[TOKENS][:, stream].reshape(1, -1)})[0]
-        return {name: results}
+            for name, found in source.run({TOKENS: inputs[TOKENS][:, stream].reshape(1, -1)}).items():
+                results[name][:, stream, 0] = found[0]
+        return results
     for call in np.ndindex(steps, streams):
         length = np.flatnonzero(inputs[MASK][call]).max(initial=0) + 1
-        found = source.run({name: x[call][:, :length] for name, x in inputs.items()})
-        results[call][:, : found.shape[1]] = found
-    return {name: results}
+        for name, found in source.run({name: x[call][:, :length] for name, x in inputs.items()}).items():
+            results[name][(*call, *map(slice, found.shape))] = found
+    return results
 
 
 def trial_inputs(program: Program) -> dict[str, Array]:
