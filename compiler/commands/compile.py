@@ -31,7 +31,7 @@ from icosa.quantise.choice import Choice, Chooser, without_data
 from icosa.quantise.quantiser import Quantiser
 from icosa.quantise.record import describe_maps, scale_arrays
 from icosa.quantise.trials import FloatModel
-from icosa.quantise.weights import PAIR, Quantised
+from icosa.quantise.weights import EXACT, PAIR, Quantised
 from icosa.reports.compile_report import CompileReport
 from icosa.reports.lint_report import LintReport
 from icosa.reports.manifest import artifact_status, describe_interface
@@ -191,7 +191,7 @@ def _candidates(pipeline: Pipeline, datasets: Datasets, options: Options) -> Ite
     """The integer programs to try, from the smallest. There is only one unless the data can guide a choice."""
     sites, method = pipeline.sites(options.method), options.method
     has_data = datasets.held_out or datasets.calibration
-    if not has_data or all(site.is_on_alphabet for site in sites):
+    if not has_data or all(site.is_on_alphabet or method.fixed_level(site) is EXACT for site in sites):
         choice = without_data(pipeline.recognised, sites, method)
         yield _Quantised(choice, _first_lowering(pipeline, choice.snaps, options), datasets.held_out)
         return

@@ -89,6 +89,14 @@ def holds_shares(x: Array) -> bool:
     return bool(x.shape[-1] > 1 and x.min() >= 0 and x.max() <= 1 and np.allclose(x.sum(-1), 1, atol=1e-2))
 
 
+def holds_quantised_shares(x: Array) -> bool:
+    """Whether the last axis is a probability distribution in 256ths, held as int8 or uint8."""
+    if x.dtype.kind == "f" or x.shape[-1] < 2:
+        return False
+    counts = x.astype(np.int64) + 128 * (x.min() < 0)
+    return bool(counts.min() >= 0 and (np.abs(counts.sum(-1) - 256) <= x.shape[-1] / 2 + 1).all())
+
+
 def _integer_error(before: Array, after: Array) -> float:
     """The column error of integers. If they fit a byte they are quantised, so the zero point is taken off."""
     if np.ptp(before) < 256:

@@ -52,6 +52,8 @@ def output_error(before: Array, after: Array, kind: Kind) -> float:
     if kind == Kind.CHOICE:
         return float((before != after).mean())
     rows = before.shape[0] * before.shape[1]
+    if before.ndim > 2 and distance.holds_quantised_shares(before):
+        return distance.relative_error(before, after)
     by_column = kind == Kind.QUANTITY and not (before.ndim > 2 and distance.holds_shares(before))
     return distance.balanced_error(before.reshape(rows, -1), after.reshape(rows, -1), by_column)
 

@@ -18,8 +18,8 @@ from icosa.quantise.sites import Site
 from icosa.quantise.trials import FloatModel, Outcome, Trials
 from icosa.quantise.weights import PAIR, Encoded, Quantised
 
-# The float work, in multiply-adds, that is spent on calibration, on one trial of a plan, and on one of a few maps.
-_CALIBRATION_WORK, _TRIAL_WORK, _SENSITIVITY_WORK = 1 << 39, 1 << 38, 1 << 35
+# The float work in one trial of a plan, in multiply-adds: so much for each weight, within these limits.
+_WORK_PER_WEIGHT, _LEAST_WORK, _MOST_WORK = 1 << 15, 1 << 34, 1 << 38
 _TRIAL_VALUES, _SENSITIVITY_ROWS = 1 << 26, 256
 _SHARES_OF_THE_BAR = (0.8, 0.5)  # what weight rounding may take. The rest is for the kernels and for other rows
 
@@ -51,6 +51,8 @@ class Chooser:
         self._outcomes: dict[tuple[str, ...], Outcome] = {}
         self._damages: dict[Site, float] = {}
         self._calibration_rows = 0
+        weights = 4 * sum(site.blocks for site in sites)
+        self._work = min(max(_WORK_PER_WEIGHT * weights, _LEAST_WORK), _MOST_WORK)
 
     def _make_trials(self, work: int, most_rows: int) -> Trials:
         assert self._rows
@@ -59,7 +61,7 @@ class Chooser:
     @cached_property
     def _trials(self) -> Trials:
         values = sum(port.node.size for port in self._model.interface.outputs.values())
-        return self._make_trials(_TRIAL_WORK, min(samples.MOST_ROWS, _TRIAL_VALUES // max(values, 1)))
+        return self._make_trials(self._work, min(samples.MOST_ROWS, _TRIAL_VALUES // max(values, 1)))
 
     def _outcome(self, plan: Plan) -> Outcome:
         if (key := tuple(level.name for level in plan.values())) not in self._outcomes:
@@ -68,7 +70,7 @@ class Chooser:
 
     def calibrate(self, rows: Rows) -> None:
         """Fits the snap to those rows, and keeps the fit if it lowers the error on the held-out ones."""
-        rows = samples.within_budget(rows, self._model.program, _CALIBRATION_WORK)
+        rows = samples.within_budget(rows, self._model.program, 2 * self._work)
         inexact = [site for site in self._sites if not site.is_on_alphabet]
         with explaining_bad_data():
             fitted = CalibratedQuantiser(self._method, gather_moments(self._model.program, inexact, rows))
@@ -78,10 +80,11 @@ class Chooser:
             return
         before, after = self._outcome(self._coarsest), self._trials(fitted(self._coarsest))
         if after.damage <= before.damage:
+            self._quantiser.keep_only({})
             self._quantiser, self._outcomes = fitted, dict.fromkeys(self._outcomes, after)
 
     def _measure_damages(self) -> dict[Site, float]:
-        trials = self._make_trials(_SENSITIVITY_WORK, _SENSITIVITY_ROWS)
+        trials = self._make_trials(self._work // 8, _SENSITIVITY_ROWS)
         return sensitivity.damages(self._free, lambda some: trials(self._quantiser(dict.fromkeys(some, PAIR))).damage)
 
     def _plan(self, bar: Mapping[str, Any], share: float) -> Plan:
@@ -112,6 +115,7 @@ class Chooser:
         for share in _SHARES_OF_THE_BAR:
             if (plan := self._plan(bar, share)) not in tried:
                 tried.append(plan)
+                self._quantiser.keep_only(plan)
                 yield self._choice(self._quantiser(plan))
         if self._free:
             snaps = self._quantiser(self._method.finest_plan(self._sites))

@@ -23,7 +23,7 @@ from icosa.quantise.basis import Basis
 from icosa.quantise.moments import Moments, gather_moments
 from icosa.quantise.quantiser import Method, Quantiser
 from icosa.quantise.sites import Site
-from icosa.quantise.weights import EXTRA, FULL, EncodedLevel, Quantised, Snapper
+from icosa.quantise.weights import EXTRA, EncodedLevel, Quantised, Snapper
 
 _MOST_WEIGHTS = 1 << 24  # a larger model is snapped plainly, which is several times as fast
 _WORK, _MOST_ROWS, _STEPS = 1 << 33, 128, 8
@@ -88,7 +88,7 @@ def _error(program: Program, snaps: Mapping[Node, Quantised], rows: Rows) -> flo
 def snaps_without_data(program: Program, sites: list[Site], method: Method) -> dict[Node, Quantised]:
     """Only `auto` guesses. Made-up inputs can show that `full` is too coarse, but never that less would do."""
     plan = method.safe_plan(sites)
-    free = [site for site in sites if not method.fixed_level(site) and plan[site] is FULL]
+    free = [site for site in sites if not method.fixed_level(site)]
     plain = Quantiser(method)(plan)
     if not free or 4 * sum(site.blocks for site in sites) > _MOST_WEIGHTS or len(program.inputs) == len(program.states):
         return plain

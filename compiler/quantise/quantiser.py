@@ -27,7 +27,6 @@ from icosa.quantise.weights import (
 )
 
 AUTO = "auto"
-_MOST_SAFE_PRODUCTS = 2048
 _LONG_ROW = 64  # blocks
 type Plan = Mapping[Site, Level]
 
@@ -35,12 +34,6 @@ type Plan = Mapping[Site, Level]
 def levels_of(site: Site) -> list[Level]:
     """The precisions that `auto` may give a site, from the fewest bits."""
     return [*LEVELS.values(), EXTRA, *[EXACT] * site.may_be_exact]
-
-
-def _safe_level(site: Site) -> Level:
-    """A small map from exact values straight to a result is a classical model's. Its terms may cancel almost wholly."""
-    is_classical = site.reads_exact_values and site.keeps_small_values and site.products <= _MOST_SAFE_PRODUCTS
-    return EXACT if is_classical and site.may_be_exact else FULL
 
 
 @dataclass(frozen=True)
@@ -68,14 +61,16 @@ class Method:
         """The precision of a site, unless it is left to be chosen."""
         if self.precision != AUTO:
             return LEVELS[self.precision]
-        return PAIR if self.is_variant or site.is_on_alphabet else None
+        if self.is_variant or site.is_on_alphabet:
+            return PAIR
+        return EXACT if site.is_classical else None
 
     def coarsest_plan(self, sites: list[Site]) -> Plan:
         return {site: self.fixed_level(site) or PAIR for site in sites}
 
     def safe_plan(self, sites: list[Site]) -> Plan:
         """The plan for when nothing can be measured."""
-        return {site: self.fixed_level(site) or _safe_level(site) for site in sites}
+        return {site: self.fixed_level(site) or FULL for site in sites}
 
     def finest_plan(self, sites: list[Site]) -> Plan:
         return {site: self.fixed_level(site) or levels_of(site)[-1] for site in sites}
@@ -125,6 +120,11 @@ class Quantiser:
         reading = self._reading(site, level)
         last_snap = self._last_snap(site, reading.basis, level)
         return quantise(site.array, site.route, level, reading, self._plain_snap, last_snap)
+
+    def keep_only(self, plan: Plan) -> None:
+        """Frees the weights that were made for other plans."""
+        wanted = {(site, level.name) for site, level in plan.items()}
+        self._made = {key: weights for key, weights in self._made.items() if key in wanted}
 
     def __call__(self, plan: Plan) -> dict[Node, Quantised]:
         """The weights of each site in the plan, under their nodes."""

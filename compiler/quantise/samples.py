@@ -13,7 +13,10 @@ _FEWEST_STEPS, _MOST_STEPS = 128, 512  # of each stream: steps run one after ano
 def _cost_of_a_row(program: Program) -> int:
     maps = (node for node in program.nodes if node.op == "quaternion_map")
     products = sum(4 * node.size * node.route.shape[1] for node in maps)
-    return products + _VALUE_COST * sum(node.size for node in program.nodes if node.elementwise)
+    caches = {*program.states, *program.states.values()}  # they are written in place, however large they are
+    return products + _VALUE_COST * sum(
+        node.size for node in program.nodes if node.inputs and node.op != "reshape" and node not in caches
+    )
 
 
 def affordable_rows(program: Program, multiply_adds: int, most_rows: int) -> int:

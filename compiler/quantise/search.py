@@ -1,6 +1,5 @@
 """Finds the plan with the fewest bytes that passes a test, among those that spend each byte where it does most good."""
 
-import math
 from collections.abc import Callable, Mapping
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -10,9 +9,9 @@ import numpy as np
 from icosa import progress
 from icosa.quantise.quantiser import Plan, levels_of
 from icosa.quantise.sites import Site
-from icosa.quantise.weights import PAIR, Level
+from icosa.quantise.weights import PAIR, TRIPLE, Level
 
-_RESOLUTION = 0.01  # the search stops within this share of the bytes of all upgrades
+_TRIALS = 7
 
 
 class _Upgrade(NamedTuple):
@@ -49,11 +48,13 @@ def fewest_bytes(coarsest: Plan, damages: Mapping[Site, float], passes: Callable
     def plan(count: int) -> Plan:
         return {**coarsest, **{step.site: step.level for step in upgrades[:count]}}
 
+    # Most models need no more than triples, so their size is tried first, which spares making finer weights.
     failing, passing = 0, len(upgrades)
-    for _ in progress.tracked(range(math.ceil(-math.log2(_RESOLUTION))), "choosing each map's precision"):
+    guess = sum(site.blocks for site in damages) * (TRIPLE.bits - PAIR.bits)
+    for _ in progress.tracked(range(_TRIALS), "choosing each map's precision"):
         if passing - failing < 2:
             break
-        halfway = bits.searchsorted((bits[failing] + bits[passing]) / 2)
-        count = int(np.clip(halfway, failing + 1, passing - 1))
+        count = int(np.clip(bits.searchsorted(guess), failing + 1, passing - 1))
         failing, passing = (failing, count) if passes(plan(count)) else (count, passing)
+        guess = (bits[failing] + bits[passing]) // 2
     return plan(passing)

@@ -17,7 +17,7 @@ from icosa.rules.sheet import array_hash
 
 _EXACT = 1e-5  # the relative error below which weights are on the pair alphabet already
 _TRIAL_OUTPUTS = 4
-_MOST_EXACT_PRODUCTS = 1 << 16
+_MOST_EXACT_PRODUCTS, _MOST_CLASSICAL_PRODUCTS = 1 << 16, 1 << 11
 _LARGE_TABLE = 1 << 20  # weights
 _MOST_COPIES = 1 << 14  # of input values in a row, that overlapping groups may gather for themselves
 
@@ -106,6 +106,12 @@ class Site:
     def may_be_exact(self) -> bool:
         """Whether it is a real map that is small enough to serve as elementwise products."""
         return self.is_static and not self.table and self.components == 1 and self.products <= _MOST_EXACT_PRODUCTS
+
+    @property
+    def is_classical(self) -> bool:
+        """Whether it is a tiny map from exact values straight to a result. Such a map's terms may all but cancel."""
+        is_direct = self.reads_exact_values and self.keeps_small_values
+        return is_direct and self.may_be_exact and self.products <= _MOST_CLASSICAL_PRODUCTS
 
     @cached_property
     def is_on_alphabet(self) -> bool:
