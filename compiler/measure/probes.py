@@ -66,7 +66,7 @@ def probed(program: Program, input_rows: int | None = None) -> tuple[Program, li
 
 def affordable(rows: Rows, program: Program, most_rows: int, most_values: int, short: int | None = None) -> Rows:
     """Samples evenly spaced streams and their first steps, within both limits. Many streams get `short` steps."""
-    count = max(1, min(most_rows, most_values // sum(x.size for x in program.outputs.values())))
+    count = max(1, min(most_rows, most_values // max(1, sum(x.size for x in program.results.values()))))
     steps = min(rows.steps, count, max(short or count, count // rows.streams))
     stride = math.ceil(rows.streams / max(1, count // steps))
     inputs = {name: x[:steps, ::stride] for name, x in rows.inputs.items()}
