@@ -1,10 +1,11 @@
 """The entry point of a staged schedule (schedule/stages.py), which takes a tile of tokens through each stage in turn.
 
 Its arguments and results are those of `entry.py`. After the arena come the tile's bounds, for the threads that help,
-then a frame for each token, and then the team's slots.
+then each token's addresses, then a frame for each token, and then the team's slots.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -24,6 +25,8 @@ from icosa.backends.schedule.vectors import CacheProduct, Map
 
 _SHARED_ELEMENTS = 1 << 10  # a stage that passes over fewer for each token is not worth handing over
 _POSTED = FRAME, SCRATCH, "states", "inputs", "outputs"  # addresses that follow the bounds, for a shared product
+_LISTED = FRAME, "states", "inputs", "outputs"  # each token's, worked out once for all the stages
+_STAGES_TOGETHER = 16  # in one function. LLVM's time and memory grow faster than a function's length
 type Records = Callable[[Value], Mapping[str, Memory]]  # the caller's, for a token of the tile
 
 
@@ -37,8 +40,10 @@ class _Tiles:
         assert plan.stages
         self.plan, self.stages, self.make_machine = plan, plan.stages, make_machine
         self.units, self.frame_size = Units(plan, make_machine), plan.stages.sizes[FRAME]
+        self._names = (f"icosa_stages_{number}" for number in itertools.count())
         self.bounds_at = plan.stages.sizes[ARENA]
-        self.frames_at = self.bounds_at + LINE_WORDS
+        self.addresses_at = self.bounds_at + LINE_WORDS
+        self.frames_at = self.addresses_at + 2 * len(_LISTED) * TILE
         self.team = Team(threads, self.frames_at + TILE * self.frame_size, plan.stages.sizes[SCRATCH])
         stages = ((region, stage) for region in plan.stages.regions for stage in region.stages)
         shared = [(region, stage) for region, stage in stages if self._parts(stage) > 1]
@@ -57,9 +62,19 @@ class _Tiles:
         is_long = sum(step.work for step in stage.steps) >= _SHARED_ELEMENTS
         return self.team.threads if stage.is_parallel and is_long else 1
 
+    def _frame(self, arena: Memory, token: Value) -> Memory:
+        return arena + self.frames_at + token.times(self.frame_size)
+
+    def _addresses(self, arena: Memory, token: Value) -> Memory:
+        return (arena + self.addresses_at).of(64) + token.times(len(_LISTED))
+
     def _memories(self, data: Memory, arena: Memory, token: Value, part: Value) -> dict[str, Memory]:
-        frame = arena + self.frames_at + token.times(self.frame_size)
-        return {CONSTANTS: data, ARENA: arena, FRAME: frame, SCRATCH: self.team.scratch(arena, part)}
+        addresses = self._addresses(arena, token)
+        listed = {name: Memory.at(addresses.load(number)) for number, name in enumerate(_LISTED)}
+        return {CONSTANTS: data, ARENA: arena, SCRATCH: self.team.scratch(arena, part), **listed}
+
+    def _posted_tile(self, arena: Memory) -> _Tile:
+        return _Tile(*(arena.code.index(arena.load(self.bounds_at + word)) for word in range(2)))
 
     def _first_token(self, region: Region, stage: Stage, tile: _Tile) -> Value:
         is_for_outputs = not region.turn and self.stages.for_outputs.issuperset(stage.steps)
@@ -104,24 +119,29 @@ class _Tiles:
         self.units.call_heads(unit, memories | {CONSTANTS: data, ARENA: arena}, part.times(self.team.stride), *heads)
 
     def _do_part(self, region: Region, stage: Stage, data: Memory, arena: Memory, part: Value) -> None:
-        tile = _Tile(*(data.code.index(arena.load(self.bounds_at + word)) for word in range(2)))
-        self._do(region, stage, tile, partial(self._memories, data, arena, part=part), part, self._parts(stage))
+        memories = partial(self._memories, data, arena, part=part)
+        self._do(region, stage, self._posted_tile(arena), memories, part, self._parts(stage))
 
-    def _run(self, region: Region, tile: _Tile, records: Records) -> None:
-        code = tile.count.code
-        data, arena, zero = *code.pointers[:2], code.index(0)
-        for word, value in enumerate(tile):
-            arena.store(self.bounds_at + word, value.resized(32))
-
-        def memories(token: Value) -> dict[str, Memory]:
-            return {**self._memories(data, arena, token, zero), **records(token)}
-
-        for stage in region.stages:
+    def _do_stages(self, region: Region, stages: Sequence[Stage], data: Memory, arena: Memory) -> None:
+        tile, zero = self._posted_tile(arena), data.code.index(0)
+        for stage in stages:
             if stage not in self.jobs:
-                self._do(region, stage, tile, memories, zero, 1)
+                self._do(region, stage, tile, partial(self._memories, data, arena, part=zero), zero, 1)
                 continue
             tokens, parts = tile.count - self._first_token(region, stage, tile), self._parts(stage)
             self.team.share(data, arena, self.jobs[stage], parts if stage.is_map else tokens.minimum(parts))
+
+    def _run(self, region: Region, tile: _Tile, records: Records) -> None:
+        code = tile.count.code
+        data, arena = code.pointers[:2]
+        for word, value in enumerate(tile):
+            arena.store(self.bounds_at + word, value.resized(32))
+        with code.loop(tile.count) as token:
+            own, addresses = {FRAME: self._frame(arena, token), **records(token)}, self._addresses(arena, token)
+            for number, name in enumerate(_LISTED):
+                addresses.store(number, own[name].address())
+        for stages in itertools.batched(region.stages, _STAGES_TOGETHER):  # noqa: B911 (`strict` is new in 3.13)
+            code.outlined(next(self._names), partial(self._do_stages, region, stages), data, arena)
 
     def _run_loop(self, region: Region, records: Mapping[str, Memory]) -> None:
         code, turn = records["states"].code, region.turn
@@ -129,7 +149,8 @@ class _Tiles:
         data, arena, zero = *code.pointers[:2], code.index(0)
 
         def emitter(token: Value) -> StepEmitter:
-            memories = {**self._memories(data, arena, token, zero), **records}
+            own = {ARENA: arena, FRAME: self._frame(arena, token), SCRATCH: self.team.scratch(arena, zero)}
+            memories = {CONSTANTS: data, **own, **records}
             return StepEmitter(self.make_machine(code), self.plan, memories)
 
         count = code.index(emitter(zero).scalar(turn.operands[0]))

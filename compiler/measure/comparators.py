@@ -82,6 +82,7 @@ def onnx_step(model: onnx.ModelProto, store: WeightStore, program: Program, batc
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1  # one thread sums in one order
     options.add_session_config_entry("session.x64quantprecision", "1")  # without VNNI, 8-bit sums would saturate
+    options.add_session_config_entry("session.disable_quant_qdq", "1")  # the file's own ops run, and not fused ones
     if isinstance(store, Path):
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(store.resolve()))
     elif store:

@@ -64,10 +64,10 @@ def probed(program: Program, input_rows: int | None = None) -> tuple[Program, li
     return with_turns_collected(Program(program.stage, program.inputs, outputs)), probes
 
 
-def affordable(rows: Rows, program: Program, most_rows: int, most_values: int, short: int | None = None) -> Rows:
-    """Samples evenly spaced streams and their first steps, within both limits. Many streams get `short` steps."""
+def affordable(rows: Rows, program: Program, most_rows: int, most_values: int) -> Rows:
+    """Samples evenly spaced streams and their first steps, within both limits."""
     count = max(1, min(most_rows, most_values // max(1, sum(x.size for x in program.results.values()))))
-    steps = min(rows.steps, count, max(short or count, count // rows.streams))
+    steps = min(rows.steps, count)
     stride = math.ceil(rows.streams / max(1, count // steps))
     inputs = {name: x[:steps, ::stride] for name, x in rows.inputs.items()}
     return Rows(inputs, steps, len(range(0, rows.streams, stride)), None)
