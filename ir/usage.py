@@ -38,11 +38,12 @@ def _reads(program: Program) -> Iterator[tuple[Node, int]]:
             yield node, min(node.size, sum(elements_read(user, node) for user in program.users[node]))
 
 
-def weight_counts(program: Program) -> dict[str, Any]:
-    """Scalar weights, read in a step and stored."""
-    read = stored = 0
+def weight_counts(program: Program, shared: int = 0) -> dict[str, Any]:
+    """Scalar weights, read in a step and stored. `shared` of them are copies that an artifact holds only once."""
+    read, stored = 0, -shared
     for node, count in _reads(program):
         read, stored = read + scalars(node) * count, stored + scalars(node) * node.size
+    read = min(read, stored)
     return {"read": read, "stored": stored, "share": round(read / stored, 4) if stored else 0.0}
 
 

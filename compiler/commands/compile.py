@@ -251,6 +251,7 @@ def _manifest(
     options: Options,
 ) -> dict[str, Any]:
     program, check = quantised.lowered.program, measured.made_up_check
+    tied = sum(site.table.size for site in quantised.choice.sites if site.table and site.maps)
     return {
         "icosa": version("icosa"),
         "status": artifact_status(findings, is_measured=check is None),
@@ -266,7 +267,7 @@ def _manifest(
         "labels": labels_of(pipeline.source.model),
         "hints": pipeline.source.hints.to_json(),
         "maps": describe_maps(quantised.choice, options.method),
-        "weights": usage.weight_counts(pipeline.recognised) | {"bytes_by_target": bytes_read_by_target(program)},
+        "weights": usage.weight_counts(pipeline.recognised, tied) | {"bytes_by_target": bytes_read_by_target(program)},
         "calibration": quantised.calibration,
         "bar": options.bar,
         "export_gap": measured.export_gap,

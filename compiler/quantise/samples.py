@@ -11,12 +11,13 @@ _FEWEST_STEPS, _MOST_STEPS = 128, 512  # of each stream: steps run one after ano
 
 
 def _cost_of_a_row(program: Program) -> int:
-    maps = (node for node in program.nodes if node.op == "quaternion_map")
-    products = sum(4 * node.size * node.route.shape[1] for node in maps)
-    caches = {*program.states, *program.states.values()}  # they are written in place, however large they are
-    return products + _VALUE_COST * sum(
-        node.size for node in program.nodes if node.inputs and node.op != "reshape" and node not in caches
-    )
+    """A loop's body counts once for each turn that it may take. A write costs nothing, however large its table is."""
+    costs = {x: _VALUE_COST * x.size for x in program.nodes if x.inputs and x.op not in ("reshape", "update", "carry")}
+    costs |= {x: costs[x] + 4 * x.size * x.route.shape[1] for x in program.nodes if x.op == "quaternion_map"}
+    for loop in program.loops.values():
+        _, most_turns = loop.count.proven or (1, 1)
+        costs |= {x: costs[x] * most_turns for x in loop.body if x in costs}
+    return sum(costs.values())
 
 
 def affordable_rows(program: Program, multiply_adds: int, most_rows: int) -> int:
