@@ -170,8 +170,8 @@ def check_import(pipeline: Pipeline) -> None:
 
 def _check_text(source: TextSource, program: Program) -> None:
     inputs = token_runs.trial_inputs(program)
-    (expected,), (found,) = token_runs.run_source(source, inputs).values(), run_program(program, inputs).values()
-    if not _close(expected, found, _TRIAL_TOLERANCE):
+    expected, found = token_runs.run_source(source, inputs), run_program(program, inputs)
+    if not all(_close(x, found[name], _TRIAL_TOLERANCE) for name, x in expected.items()):
         raise IcosaError(
             "the exported graph does not give the model's own output for a short text. "
             "The model may work differently for each length, or read the padding"
