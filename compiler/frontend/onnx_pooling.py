@@ -63,7 +63,8 @@ def _average_pool(call: Call) -> Node:
         counts.append(((index >= -before) & (index < size + after)).sum(1))
     count = reduce(np.multiply.outer, counts)
     totals = _pooled(build.reduce_sum, windows_of(x, indices))
-    return totals / constant(count if np.ptp(count) else count.flat[0], dtype=x.dtype)
+    is_one_number = call.get("count_include_pad") and not np.ptp(count)  # a model's hash depends on this choice
+    return totals / constant(count.flat[0] if is_one_number else count[None, None], dtype=x.dtype)
 
 
 def _p_norm(call: Call) -> Callable[[Node, list[int]], Node]:
