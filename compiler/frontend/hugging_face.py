@@ -19,7 +19,7 @@ from icosa.ir.types import Array
 
 _NAME = "config.json"
 _SENTENCE_SETTINGS = "sentence_bert_config.json"
-_PAIRED_TOKENS = 16  # the fixed length of both texts of an encoder-decoder, unless the user gives one
+_FIXED_TOKENS = 16  # the length of text for an encoder-decoder or a recurrent model, unless the user gives one
 _FILES = ["config.json", "*.safetensors", "*.index.json", MODULES, "*/config.json", _SENTENCE_SETTINGS]
 
 
@@ -134,7 +134,8 @@ def _export_text_model(model: Any, folder: Path, max_length: int | None) -> Sour
 
 def export_folder(folder: Path, max_length: int | None = None) -> Source:
     model = _load(folder)
-    if model.main_input_name == TOKENS and not model.config.is_encoder_decoder:
+    is_recurrent = getattr(model, "_is_stateful", False)  # its scan would be written out for every token
+    if model.main_input_name == TOKENS and not model.config.is_encoder_decoder and not is_recurrent:
         return _export_text_model(model, folder, max_length)
-    examples = _examples(model, max_length or _PAIRED_TOKENS)
+    examples = _examples(model, max_length or _FIXED_TOKENS)
     return export_module(Wrapper(model, list(examples)), examples, dynamic_batch=False)
