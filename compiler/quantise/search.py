@@ -56,5 +56,5 @@ def fewest_bytes(coarsest: Plan, damages: Mapping[Site, float], passes: Callable
             break
         count = int(np.clip(bits.searchsorted(guess), failing + 1, passing - 1))
         failing, passing = (failing, count) if passes(plan(count)) else (count, passing)
-        guess = (bits[failing] + bits[passing]) // 2
+        guess = int(bits[failing] + bits[passing]) // 2
     return plan(passing)
