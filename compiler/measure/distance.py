@@ -46,7 +46,9 @@ def cosines(before: Array, after: Array) -> Array:
     """The cosine between each pair of rows. It is 1 for two rows of zeros, and 0 for one."""
     before, after = before.astype(np.float64), after.astype(np.float64)
     sizes = np.linalg.norm(before, axis=1) * np.linalg.norm(after, axis=1)
-    return np.divide((before * after).sum(1), sizes, out=(before == after).all(1).astype(float), where=sizes > 0)
+    result: Array = (before == after).all(1).astype(float)
+    np.divide((before * after).sum(1), sizes, out=result, where=sizes > 0)
+    return result
 
 
 def _without_masks(x: Array) -> Iterator[Array]:
