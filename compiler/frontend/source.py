@@ -150,15 +150,19 @@ def _read_onnx(path: Path, hints: Hints) -> Source:
     if not model.graph.output or not model.opset_import:
         raise IcosaError(f"{path} is not a whole ONNX model: it has no output or no opset")
     sort_nodes(model)
-    from icosa.frontend import onnx_decoders  # which builds on this module
+    from icosa.frontend import onnx_decoders, onnx_encoders  # which build on this module
 
     if onnx_decoders.is_decoder(model) and not hints.shape and not hints.state:
         return onnx_decoders.read_decoder(model, path, hints.max_length)
+    if onnx_encoders.is_encoder(model) and hints.max_length is not None and not hints.shape:
+        return onnx_encoders.read_encoder(model, path, hints.max_length)
     return Source(path.name, plain_model(model), path.parent)
 
 
 def _read_folder(folder: Path, hints: Hints) -> Source:
-    if found := next((path for path in (folder / "model.onnx", folder / "onnx" / "model.onnx") if path.exists()), None):
+    found = next((path for path in (folder / "model.onnx", folder / "onnx" / "model.onnx") if path.exists()), None)
+    is_pooled = (folder / "modules.json").exists() and any(folder.glob("*.safetensors"))  # which its ONNX file is not
+    if found and not is_pooled:
         return _read_onnx(found, hints)
     if not (folder / "config.json").exists():
         fault = f"{folder} is not a checkpoint folder: it has no config.json and no model.onnx"
