@@ -7,6 +7,7 @@ from icosa.measure.rows import Rows
 
 _VALUE_COST = 24  # NumPy makes one value in the time that BLAS takes for this many multiply-adds
 _FEWEST_ROWS, MOST_ROWS = 16, 8192
+_LARGE_RESULT, _FEWEST_LARGE_ROWS = 1 << 16, 2  # one such result, as an image is, holds many samples of the error
 _FEWEST_STEPS, _MOST_STEPS = 128, 512  # of each stream: steps run one after another, and streams together
 
 
@@ -21,7 +22,11 @@ def _cost_of_a_row(program: Program) -> int:
 
 
 def affordable_rows(program: Program, multiply_adds: int, most_rows: int) -> int:
-    return max(_FEWEST_ROWS, min(most_rows, multiply_adds // max(1, _cost_of_a_row(program))))
+    is_large = sum(x.size for x in program.results.values()) >= _LARGE_RESULT
+    return max(
+        _FEWEST_LARGE_ROWS if is_large else _FEWEST_ROWS,
+        min(most_rows, multiply_adds // max(1, _cost_of_a_row(program))),
+    )
 
 
 def within_budget(rows: Rows, program: Program, multiply_adds: int, most_rows: int = MOST_ROWS) -> Rows:
