@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -118,6 +119,7 @@ def compile(
         source = open_source(model, example_inputs, factory, trust, Hints(shape, state, max_length))
         datasets = load_datasets(options, source, data, calibration, fresh)
         artifact, findings = _build(Pipeline(source, datasets.shapes), datasets, options)
+        del source  # its weights make room for the file's content
         say("writing the artifact")
         return _write(artifact, findings, output, force)
 
@@ -223,12 +225,13 @@ def _measure_gap(pipeline: Pipeline, session: Session, data: Data, options: Opti
 def _measure(pipeline: Pipeline, quantised: _Quantised, fresh: Data | None, options: Options) -> _Measured:
     """Builds and audits the machine code, and holds its gap to the bar."""
     program, held_out = quantised.lowered.program, quantised.held_out
-    session = Session(Artifact(program, {"multiplier": options.allows_multiplier}), options.backend)
+    start = partial(Session, Artifact(program, {"multiplier": options.allows_multiplier}), options.backend)
     gaps, snaps, activations = quantised.lowered.gaps, quantised.choice.snaps, options.method.activations
     if not held_out and not fresh:
-        check = made_up.check(pipeline, snaps, activations, session)
+        check = made_up.check(pipeline, snaps, activations, start)
         return _Measured(None, None, check, gaps, check.findings)
 
+    session = start()
     export_gap = _measure_gap(pipeline, session, held_out, options) if held_out else None
     fresh_gap = _measure_gap(pipeline, session, fresh, options) if fresh else None
     findings = list(gap.findings(export_gap, options.bar)) if export_gap else []

@@ -7,7 +7,7 @@ found by running the float model again with more noise than that arithmetic adds
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -135,13 +135,19 @@ def _serve(session: Session, rows: Rows) -> tuple[Arrays, bool]:
         return session.advance(rows.inputs, rows.steps, rows.streams), session.saturated > earlier
 
 
-def _usable_streams(session: Session, rows: Rows, undefined: Array) -> tuple[Array, Arrays]:
-    """The streams in which the float model meets no NaN and the served one clamps nothing, and the served outputs."""
-    served, clamped = _serve(session, rows)
-    streams = np.flatnonzero(~undefined)
-    if clamped:
-        streams = streams[[not _serve(session, _only(rows, np.array([stream])))[1] for stream in streams]]
-    return streams, served
+def _usable_streams(session: Session, rows: Rows, undefined: Array, is_large: bool) -> tuple[Array, Arrays]:
+    """The streams in which the float model meets no NaN and the served one clamps nothing, and the served outputs.
+
+    A large model's streams are served one at a time, since each has a large state too.
+    """
+    if not is_large:
+        served, is_clamped = _serve(session, rows)
+        if not is_clamped:
+            return np.flatnonzero(~undefined), served
+    alone = [_serve(session, _only(rows, np.array([stream]))) for stream in range(rows.streams)]
+    outputs, clamped = zip(*alone, strict=True)
+    served = {name: np.concatenate([x[name] for x in outputs], 1) for name in outputs[0]}
+    return np.flatnonzero(~undefined & ~np.array(clamped)), served
 
 
 def _errors(before: Array, after: Array, kind: Kind) -> dict[str, float]:
@@ -204,24 +210,32 @@ class _Checker:
                 )
 
 
-def check(pipeline: Pipeline, snaps: Mapping[Node, Quantised], activations: str, session: Session) -> Check:
-    """Compares the machine code with the imported program, and that program with the source in ONNX Runtime."""
-    checker, program = _Checker(pipeline, snaps, activations), pipeline.recognised
-    is_large = comparators.is_large(program)
+def _trial(snapped: _FloatModel, session: Session, is_large: bool) -> tuple[Rows, Arrays, Arrays] | None:
+    """Rows that both models can take, with the float outputs and the served ones. None if no recipe gives enough."""
     say("checking the machine code on made-up inputs")
-    for recipe in _RECIPES if session.interface.inputs and program.results else ():
-        rows = _rows(program, session.interface, is_large, recipe)
+    for recipe in _RECIPES if session.interface.inputs and snapped.program.results else ():
+        rows = _rows(snapped.program, session.interface, is_large, recipe)
         try:
-            expected = checker.snapped.run(rows)
+            expected = snapped.run(rows)
         except IndexError:  # an integer input went on to index a table
             continue
-        streams, served = _usable_streams(session, rows, checker.snapped.undefined)
+        streams, served = _usable_streams(session, rows, snapped.undefined, is_large)
         if len(streams) > 1:
-            break
-    else:
+            expected, served = ({name: x[:, streams] for name, x in side.items()} for side in (expected, served))
+            return _only(rows, streams), expected, served
+    return None
+
+
+def check(pipeline: Pipeline, snaps: Mapping[Node, Quantised], activations: str, start: Callable[[], Session]) -> Check:
+    """Compares the machine code with the imported program, and that program with the source in ONNX Runtime.
+
+    The session that `start` gives is dropped once it has served, which frees its weights for the float runs.
+    """
+    checker, program = _Checker(pipeline, snaps, activations), pipeline.recognised
+    is_large = comparators.is_large(program)
+    if not (trial := _trial(checker.snapped, start(), is_large)):
         return Check({"rows": 0}, [])
-    rows = _only(rows, streams)
-    expected, served = ({name: x[:, streams] for name, x in outputs.items()} for outputs in (expected, served))
+    rows, expected, served = trial
     imported = _FloatModel(program, {}).run(rows) if snaps else expected
     errors = {"the machine code": checker.errors(expected, served)}
     try:
