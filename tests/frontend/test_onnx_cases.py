@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 from op_cases import node_cases
-from ops_page import FULL, NONE
+from ops_page import FIRST_OPSET, FULL, NONE
 from support import ROOT
 
 import icosa
@@ -79,6 +79,8 @@ class Checker:
 
     def page(self, case):
         """The page of ops must not promise what is refused, nor deny what compiles."""
+        if any(not entry.domain and entry.version < FIRST_OPSET for entry in case.model.opset_import):
+            return
         for op in (op for domain, op in case.subjects if not domain):
             self.note(case, "docs/ops.md", op not in listed_under(FULL if case.refusals else NONE))
 
