@@ -50,12 +50,16 @@ def _kinds_of_code(program, target):
     return {(type(x), getattr(x, "op", ""), *map(_view_kind, x.operands)) for x in vectors}
 
 
+def _length(case):
+    return len(case.program.nodes)
+
+
 class Checker:
     """Checks each stage of a case, and keeps what was `wrong` and how many cases each stage `checked`."""
 
     def __init__(self):
         self.wrong, self.checked = [], Counter()
-        self.emitted = {target.name: set() for target in (host_targets()[0], host_targets()[-1])}
+        self.smallest = {}  # for each kind of code, the case with the shortest program that has it
 
     def note(self, case, stage, is_right):
         self.checked[stage] += 1
@@ -91,17 +95,18 @@ class Checker:
             self.note(case, "refusal", CLEAR_REFUSALS.search(str(error)))
             return
         self.note(case, "reference", case.is_matched_by(outputs))
-        self.machine_code(case, outputs)
+        for kind in _kinds_of_code(case.program, host_targets()[0]):
+            self.smallest[kind] = min(self.smallest.get(kind, case), case, key=_length)
 
-    def machine_code(self, case, outputs):
-        """Building takes most of the time, so it is done for each case that has a kind of code that none before had."""
-        kinds = _kinds_of_code(case.program, host_targets()[0])
-        for target, seen in self.emitted.items():
-            if not kinds <= seen:
-                seen |= kinds
-                self.note(
-                    case, "machine code", all(map(np.array_equal, case.served("cpu", target), outputs, strict=True))
-                )
+    def machine_code(self):
+        """Building takes most of the time, so each kind of code is built in one case, as vector and as scalar code."""
+        built = set()
+        for kind, case in sorted(self.smallest.items(), key=lambda pair: (-_length(pair[1]), pair[1].name)):
+            if kind not in built:
+                built |= _kinds_of_code(case.program, host_targets()[0])
+                for target in (host_targets()[0], host_targets()[-1]):
+                    pairs = zip(case.served("cpu", target.name), case.served(), strict=True)
+                    self.note(case, "machine code", all(np.array_equal(*pair) for pair in pairs))
 
 
 def test_every_case_is_judged_and_computed_as_onnx_says():
@@ -115,6 +120,7 @@ def test_every_case_is_judged_and_computed_as_onnx_says():
             checker.page(compilable)
             if not compilable.refusals:
                 checker.served_program(compilable)
+    checker.machine_code()
     assert not checker.wrong, ", ".join(checker.wrong)
     least = {"lint": 1800, "import": 700, "reference": 1100, "machine code": 50}
     assert checker.checked >= Counter(least)
