@@ -69,5 +69,5 @@ def small_lm(tmp_path_factory):
         nn.Head(),
     )
     nn.save(model, folder / "checkpoint")
-    icosa.compile(folder / "checkpoint", folder / "model.icosa", policy="integer")
+    icosa.compile(folder / "checkpoint", folder / "model.icosa", policy="integer", precision="pair")
     return folder

@@ -7,7 +7,7 @@ from icosa.measure.rows import Rows
 
 _VALUE_COST = 24  # NumPy makes one value in the time that BLAS takes for this many multiply-adds
 _FEWEST_ROWS, MOST_ROWS = 16, 8192
-_LARGE_RESULT, _FEWEST_LARGE_ROWS = 1 << 16, 2  # one such result, as an image is, holds many samples of the error
+_LARGE_RESULT, _FEWEST_LARGE_ROWS = 1 << 16, 3  # one such result, as an image is, holds many samples of the error
 _FEWEST_STEPS, _MOST_STEPS = 128, 512  # of each stream: steps run one after another, and streams together
 
 

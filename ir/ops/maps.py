@@ -17,6 +17,7 @@ from icosa.ir.types import F32, I32, Array, Attributes, Bounds, Share, Type
 # `terms` and `fan_in` record the source's density: real terms in an output, and the share of its input that it reads.
 # `masked` says that the source computed it as a full product.
 _MAP_ATTRIBUTES: dict[str, type] = {"route": str, "fan_in": Share, "terms": int, "components": int, "masked": int}
+_MOST_COPIES = 8  # of each input, for overlapping routes to gather. Beyond that, many rows go faster as a full product
 
 
 def _map_type(
@@ -61,6 +62,13 @@ def routed_rows(x: Array, route: Array) -> Array:
     return blocks.reshape(len(blocks), len(route), -1).swapaxes(0, 1)
 
 
+def _on_one_route(weights: Array, route: Array, count: int) -> tuple[Array, Array]:
+    """The same map with every output reading all `count` blocks, and so with zeros for those that it skipped."""
+    full = np.zeros((len(weights), count, 4), weights.dtype)
+    np.add.at(full, (np.arange(len(weights))[:, None], route.repeat(len(weights) // len(route), 0)), weights)
+    return full[None], np.arange(count)[None, None]
+
+
 def _quaternion_map(x: Array, weights: Array, routes: Array, route: str, components: int, **rest: Any) -> Array:
     def matrices(blocks: Array, groups: int) -> Array:
         grouped = icosians.left_matrix(blocks)[:, :, :components].reshape(groups, -1, blocks.shape[1], components, 4)
@@ -69,6 +77,9 @@ def _quaternion_map(x: Array, weights: Array, routes: Array, route: str, compone
     if route == "dynamic":
         one_row = _map_meaning(lambda row, blocks, *_: row.reshape(-1) @ matrices(blocks, 1)[0])
         return one_row(x, weights, routes, route, components)
+    count = x.shape[2] // 4
+    if routes.size > _MOST_COPIES * count and x.shape[0] * x.shape[1] > weights.shape[1] and np.isfinite(x).all():
+        weights, routes = _on_one_route(weights[0], routes[0], count)
     rows = routed_rows(x, routes[0])
     if components == 4:
         by_group = matrices(weights[0], len(rows))

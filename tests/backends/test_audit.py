@@ -56,9 +56,9 @@ def test_a_planted_library_call_is_caught(small_lm, monkeypatch, target):
 def test_code_that_fails_is_never_run(small_lm, monkeypatch, tmp_path):
     monkeypatch.setenv("ICOSA_CACHE_DIR", str(tmp_path))
     monkeypatch.setitem(primitives.ELEMENTWISE, "product", lambda a, b, **_: multiply(a, b))
-    with pytest.raises(icosa.RuleError, match="multiplier-at-serving"):
-        icosa.load(small_lm / "model.icosa")
-    assert not list(tmp_path.iterdir())
+    for _ in range(2):  # the second load would find the code if it had been cached
+        with pytest.raises(icosa.RuleError, match="multiplier-at-serving"):
+            icosa.load(small_lm / "model.icosa")
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_120"])

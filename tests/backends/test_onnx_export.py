@@ -202,7 +202,7 @@ MODELS = {name: case[0] for name, case in ONNX_MAPS.items()} | {
 
 @pytest.mark.parametrize("case", MODELS)
 def test_an_export_is_dense_where_its_model_is(tmp_path, rng, case):
-    model, artifact = compiled(tmp_path, MODELS[case])
+    model, artifact = compiled(tmp_path, MODELS[case], precision="full")
     assert_exact(artifact, rng, NEITHER_OR_ALL)
     expected = [rule for rule in broken_rules(icosa.lint(model)) if rule != "dense-kernel"]
     assert lint(tmp_path, to_onnx(artifact)) == expected

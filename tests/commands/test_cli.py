@@ -130,7 +130,7 @@ def test_a_factory_builds_the_model_for_its_weights(run, tmp_path):
         ("lint relu.onnx --policy lax", "choose from lawful"),
         ("compile nan.onnx -o model.icosa --policy integer", "contain NaN"),
         ("compile nan -o model.icosa --policy integer", "contain NaN"),
-        ("compile relu.onnx -o model.icosa --policy integer --data text.txt", "language model only"),
+        ("compile relu.onnx -o model.icosa --policy integer --data text.txt", "or an encoder only"),
         ("compile relu.onnx -o model.icosa --policy integer --data cut.npz", "not a whole .npz"),
         ("compile relu.onnx -o model.icosa --waive softmax", "needs a reason"),
         ("compile relu.onnx -o absent/m.icosa", "no folder absent"),

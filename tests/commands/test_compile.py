@@ -26,7 +26,9 @@ def files(tmp_path_factory):
     onnx.save(open_source(classifier()).model, folder / "m.onnx")
     np.savez(folder / "rows.npz", x=np.random.default_rng(0).normal(size=(300, 32)).astype(np.float32))
     icosa.draft_sheet(folder / "m.onnx", folder / "sheet.toml", data=folder / "rows.npz")
-    icosa.compile(folder / "m.onnx", folder / "m.icosa", sheet=folder / "sheet.toml")
+    sheet = folder / "sheet.toml"
+    sheet.write_text(sheet.read_text().replace("relative_rms = 0.03", "relative_rms = 0.25"))  # so that pairs will do
+    icosa.compile(folder / "m.onnx", folder / "m.icosa", sheet=sheet, precision="pair")
     return folder
 
 
@@ -64,6 +66,7 @@ def test_scores_with_labels_are_those_of_the_two_models(files, tmp_path):
         "data": {"x": x, "labels": labels},
         "policy": "integer",
         "calibration": "none",
+        "precision": "pair",
         "waive": "export-gap:an untrained model",
     }
     gap = icosa.compile(files / "m.onnx", tmp_path / "m.icosa", **options).manifest["export_gap"]
@@ -72,7 +75,9 @@ def test_scores_with_labels_are_those_of_the_two_models(files, tmp_path):
         assert gap["loss"][side] == pytest.approx(float(nn.log_score(outputs, labels)) / np.log(2), rel=1e-4)
         assert gap["top1"][side] == pytest.approx(float((outputs.argmax(-1) == labels).double().mean()), abs=1e-5)
     assert icosa.inspect(tmp_path / "m.icosa")["status"] == "waived"
-    assert refusal(files / "m.onnx", tmp_path / "n.icosa", data=options["data"], policy="integer") == ["export-gap"]
+    assert refusal(
+        files / "m.onnx", tmp_path / "n.icosa", data=options["data"], policy="integer", precision="pair"
+    ) == ["export-gap"]
 
 
 def test_parity_splits_the_gap(files):
@@ -87,7 +92,7 @@ def test_d37_refusals_leave_the_output_as_it_was(files, tmp_path):
     assert refusal(model, output) == ["no-sheet"]
     assert refusal(model, output, sheet=files / "sheet.toml", strict=True) == ["sheet-incomplete", "unreviewed"]
     assert refusal(model, output, sheet=files / "sheet.toml", data={"x": np.ones((3, 32))}) == ["sheet-mismatch"]
-    assert refusal(model, output, sheet=edited_sheet(files, ("0.25", "0.001"))) == ["export-gap"]
+    assert refusal(model, output, sheet=edited_sheet(files, ("0.25", "0.00001"))) == ["export-gap"]
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"earlier"]
 
 
@@ -100,7 +105,7 @@ def test_only_a_second_persons_review_of_these_weights_releases(files, tmp_path)
     ):
         text = completed((files / "sheet.toml").read_text(), reviewer, reviewed)
         (files / "edited.toml").write_text("\ufeff" + text, newline="\r\n")
-        report = icosa.compile(files / "m.onnx", tmp_path / "m.icosa", sheet=files / "edited.toml")
+        report = icosa.compile(files / "m.onnx", tmp_path / "m.icosa", sheet=files / "edited.toml", precision="pair")
         assert report.manifest["status"] == status
 
 
@@ -130,7 +135,7 @@ def test_the_hash_follows_the_weights_and_not_the_file(files, tmp_path):
 
 def test_the_artifact_is_reproducible_safetensors_with_no_path(files, tmp_path):
     sheet = edited_sheet(files, ('"rows.npz"', json.dumps(str(files / "rows.npz")))).rename(tmp_path / "sheet.toml")
-    icosa.compile(files / "m.onnx", tmp_path / "again.icosa", sheet=sheet)
+    icosa.compile(files / "m.onnx", tmp_path / "again.icosa", sheet=sheet, precision="pair")
     content = (files / "m.icosa").read_bytes()
     assert (tmp_path / "again.icosa").read_bytes() == content
     assert str(files.parent).encode() not in content

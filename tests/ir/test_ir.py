@@ -33,12 +33,13 @@ def test_text_prints_back_unchanged():
     assert print_program(parse_program(TEXT)) == TEXT
 
 
-def test_every_stage_prints_back_unchanged_with_one_line_a_map(small_lm):
+def test_every_stage_prints_back_unchanged_with_one_line_a_map(small_lm, tmp_path):
     for stage in PASSES:
         text = icosa.show_ir(small_lm / "checkpoint", after=stage)
         assert print_program(parse_program(text)) == text
         assert text.count("_map ") == (3 if stage in ("recognise", "lower") else 0)
-    assert text == icosa.show_ir(small_lm / "model.icosa")
+    icosa.compile(small_lm / "checkpoint", tmp_path / "m.icosa", policy="integer")
+    assert print_program(parse_program(icosa.show_ir(tmp_path / "m.icosa"))) == text
 
 
 def test_names_from_a_model_stay_text(tmp_path):

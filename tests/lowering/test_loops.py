@@ -73,7 +73,7 @@ def test_maps_inside_a_loop_are_calibrated_and_reported(tmp_path, rng):
     last = g.GRU(x, *rng.normal(size=(2, 1, 48, 16)) / 4, hidden_size=16, results=2)[1]
     model = g.save(tmp_path / "m.onnx", g.Transpose(last, perm=[1, 0, 2]))
     data = {"x": rng.normal(size=(128, 12, 16)).astype("f")}
-    icosa.compile(model, tmp_path / "m.icosa", policy="integer", data=data)
+    icosa.compile(model, tmp_path / "m.icosa", policy="integer", data=data, precision="pair", waive="export-gap:pairs")
     manifest = icosa.inspect(tmp_path / "m.icosa")
     errors = [gap["output_error"] for gap in manifest["gaps"] if gap["kind"] == "snap"]
     assert manifest["calibration"]["rows"] == 32

@@ -43,7 +43,11 @@ def model(tmp_path_factory):
 def compiled(model, tmp_path):
     def with_options(source=model, **options):
         return icosa.compile(
-            source, tmp_path / "m.icosa", policy="integer", waive="export-gap:a test", **options
+            source,
+            tmp_path / "m.icosa",
+            policy="integer",
+            waive="export-gap:a test",
+            **{"precision": "pair", **options},
         ).manifest
 
     return with_options
