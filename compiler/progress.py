@@ -4,25 +4,35 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 
 type Listener = Callable[[str], object]
 
-_listener: ContextVar[Listener] = ContextVar("listener", default=lambda _: None)
 _FIRST_ESTIMATE_SECONDS = 1  # an estimate from less work than this would mislead
+
+
+@dataclass
+class _Channel:
+    listener: Listener
+    open_loops: int = 0  # tracked loops of several items. The outermost has the estimate that matters
+
+
+_channel: ContextVar[_Channel | None] = ContextVar("channel", default=None)
 
 
 @contextmanager
 def reporting(listener: Listener) -> Iterator[None]:
     """Sends every message in this block to `listener`."""
-    token = _listener.set(listener)
+    token = _channel.set(_Channel(listener))
     try:
         yield
     finally:
-        _listener.reset(token)
+        _channel.reset(token)
 
 
 def say(doing: str) -> None:
-    _listener.get()(doing)
+    if channel := _channel.get():
+        channel.listener(doing)
 
 
 def _duration(seconds: float) -> str:
@@ -30,12 +40,23 @@ def _duration(seconds: float) -> str:
 
 
 def tracked[T](items: Sequence[T], doing: str, cost: Callable[[T], float] = lambda _: 1) -> Iterator[T]:
-    """Yields the items, and says before each how much is done. `cost` gives an item's share of the work."""
+    """Yields the items, and says before each how much is done. `cost` gives an item's share of the work.
+
+    A loop says nothing inside another one that has several items.
+    """
+    channel = _channel.get()
+    if not channel or channel.open_loops:
+        yield from items
+        return
     start, done, total = time.monotonic(), 0.0, sum(map(cost, items))
-    for number, item in enumerate(items, 1):
-        elapsed, message = time.monotonic() - start, f"{doing}: {number:,} of {len(items):,}"
-        if done and elapsed >= _FIRST_ESTIMATE_SECONDS:
-            message += f", about {_duration(elapsed * (total - done) / done)} left"
-        say(message)
-        yield item
-        done += cost(item)
+    channel.open_loops += len(items) > 1
+    try:
+        for number, item in enumerate(items, 1):
+            elapsed, message = time.monotonic() - start, f"{doing}: {number:,} of {len(items):,}"
+            if done and elapsed >= _FIRST_ESTIMATE_SECONDS:
+                message += f", about {_duration(elapsed * (total - done) / done)} left"
+            say(message)
+            yield item
+            done += cost(item)
+    finally:
+        channel.open_loops -= len(items) > 1

@@ -18,6 +18,7 @@ from icosa.measure import token_runs
 from icosa.measure.evaluation import walk
 from icosa.measure.rows import Rows
 from icosa.measure.timeline import FloatRun, Snapped
+from icosa.measure.trial import is_close
 from icosa.pipeline import Pipeline
 from icosa.progress import tracked
 
@@ -61,19 +62,16 @@ def explaining_bad_data() -> Iterator[None]:
         raise IcosaError(f"the float model fails on this data: {error}") from None
 
 
-def _numpy_step(program: Program, floats: type[np.floating] = np.float32) -> FloatStep:
-    def step(feeds: Arrays) -> Arrays:
-        def value_of(node: Node, operands: list[Array]) -> Array:
-            if node.inputs:
-                return node.evaluate(operands)
-            if node.op == INPUT:
-                return feeds[node.name].astype(floats if node.dtype == F32 else np.int64)
-            return node.array[None].astype(floats) if node.dtype == F32 and node.size == 1 else node.array[None]
+def _one_call(program: Program, feeds: Arrays) -> Arrays:
+    """Every output, next states too, for inputs that have a leading axis of samples."""
 
-        with explaining_bad_data():
-            return walk(program, value_of)
+    def value_of(node: Node, operands: list[Array]) -> Array:
+        if node.op == INPUT:
+            return feeds[node.name].astype(np.float32 if node.dtype == F32 else np.int64)
+        return node.evaluate(operands) if node.inputs else node.array[None]
 
-    return step
+    with explaining_bad_data():
+        return walk(program, value_of)
 
 
 def onnx_step(model: onnx.ModelProto, store: WeightStore, program: Program, batched: bool) -> FloatStep:
@@ -159,9 +157,9 @@ def check_import(pipeline: Pipeline) -> None:
     if not feeds or any(feeds[x.name].shape[1:] != x.shape[1:] for x in program.inputs):
         return
     calls = {x.name: feeds[x.name].reshape(-1, *x.shape)[:_TRIAL_ROWS] for x in program.inputs}
-    found = _numpy_step(program)(calls)
+    found = _one_call(program, calls)
     for (name, x), wanted in zip(found.items(), expected, strict=False):
-        if wanted.size % x[0].size or not _close(wanted.ravel()[: x.size], x.ravel(), _TRIAL_TOLERANCE):
+        if wanted.size % x[0].size or not is_close(wanted.ravel()[: x.size], x.ravel(), _TRIAL_TOLERANCE):
             raise IcosaError(
                 f"the exported model's output {name} is not the module's on the same inputs. "
                 "The module may keep state outside its inputs, draw random numbers, or depend on ties in a top-k"
@@ -171,14 +169,8 @@ def check_import(pipeline: Pipeline) -> None:
 def _check_text(source: TextSource, program: Program) -> None:
     inputs = token_runs.trial_inputs(program)
     expected, found = token_runs.run_source(source, inputs), run_program(program, inputs)
-    if not all(_close(x, found[name], _TRIAL_TOLERANCE) for name, x in expected.items()):
+    if not all(is_close(x, found[name], _TRIAL_TOLERANCE) for name, x in expected.items()):
         raise IcosaError(
             "the exported graph does not give the model's own output for a short text. "
             "The model may work differently for each length, or read the padding"
         )
-
-
-def _close(a: Array, b: Array, tolerance: float = 1e-3) -> bool:
-    largest = float(np.finfo(np.float32).max)
-    a, b = (np.nan_to_num(x.astype(np.float64)).clip(-largest, largest) for x in (a, b))
-    return bool(np.linalg.norm(a - b) <= tolerance * np.linalg.norm(a))

@@ -32,6 +32,15 @@ def test_the_estimate_follows_the_cost_of_what_is_left(monkeypatch):
     assert messages == ["snapping: 1 of 3", "snapping: 2 of 3, about 6 min left", "snapping: 3 of 3, about 6 min left"]
 
 
+def test_an_inner_loop_leaves_the_outer_estimate_showing():
+    messages = []
+    with progress.reporting(messages.append):
+        for outer in ("ab", "a"):
+            for _ in progress.tracked(outer, "outer"):
+                assert list(progress.tracked("c", "inner")) == ["c"]
+    assert messages == ["outer: 1 of 2", "outer: 2 of 2", "outer: 1 of 1", "inner: 1 of 1"]
+
+
 def test_a_quick_command_logs_nothing(monkeypatch):
     monkeypatch.setattr(sys, "stderr", log := Log())
     with status.showing_progress():
