@@ -7,7 +7,7 @@ It is made of ordinary primitives, so its meaning and its range need nothing new
 nothing can tell, it computes only those first elements.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,7 +15,8 @@ from icosa.ir import build
 from icosa.ir.graph import Node, constant
 
 
-class Prefix(NamedTuple):
+@dataclass(frozen=True)
+class Prefix:
     count: Node
     fill: int
 

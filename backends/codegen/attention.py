@@ -16,9 +16,8 @@ def emit_product(machine: Machine, node: Node, operands: Operands) -> None:
     """`operands` are the whole tensors, and their heads are counted through all the groups."""
     kernel, (groups, heads, _) = _KERNELS[node.op], node.shape
     with machine.code.loop(groups) as group:
-        left, cache, result = (
-            memory + group.times(x.size // groups) for memory, x in zip(operands[:3], (*node.inputs, node), strict=True)
-        )
+        tensors = zip((operands.left, operands.cache, operands.result), (*node.inputs, node), strict=True)
+        left, cache, result = (memory + group.times(x.size // groups) for memory, x in tensors)
         first = (operands.first_head - group.times(heads)).maximum(0)
         stop = (operands.stop_head - group.times(heads)).minimum(heads)
         own = Operands(left, cache, result, operands.scratch, operands.count, first, stop)

@@ -1,13 +1,14 @@
 """What the kernels of attention's two products share."""
 
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from icosa.backends.codegen.code import Memory, Value
 from icosa.ir.ops.attention import HALF_BITS
 
 
-class Operands(NamedTuple):
+@dataclass(frozen=True)
+class Operands:
     left: Memory  # the query, or the weights
     cache: Memory
     result: Memory

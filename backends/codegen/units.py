@@ -66,14 +66,14 @@ class _Parts:
             return "a number"
         if isinstance(vector, Constant):
             low, high = vector.node.bounds
-            return vector.size, low if low == high else None, narrowest((low, high))
+            return vector.size, low if low == high else None, np.dtype(narrowest((low, high))).name
         is_placed = vector.home in self.places or isinstance(vector.home, Field)
         return vector.size, vector.in_register, self.plan.place(vector).memory if is_placed else None
 
     def _work(self, vector: Vector) -> Hashable:
         settings = (getattr(vector, x.name) for x in dataclasses.fields(vector) if x.name not in _WIRING)
         row_size = vector.live and vector.live.row_size
-        return type(vector), row_size, *map(_setting, settings), *map(self._view, vector.views)
+        return type(vector).__name__, row_size, *map(_setting, settings), *map(self._view, vector.views)
 
     @cached_property
     def key(self) -> Hashable:

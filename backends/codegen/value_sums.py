@@ -30,7 +30,7 @@ def _half(shift: Value) -> Value:
 
 
 def _rounded(total: Value, node: Node) -> Value:
-    drop = node.attributes["drop"]
+    drop: int = node.attributes["drop"]
     return (total + (1 << drop >> 1)).logical_shift(drop).resized(32)
 
 

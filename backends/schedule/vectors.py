@@ -1,7 +1,7 @@
 """What a schedule is made of: flat vectors of 32-bit integers, with one class for each way of making one."""
 
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
 from icosa.backends.kernels.maps import MapKernel
 from icosa.backends.schedule.views import View
@@ -11,7 +11,8 @@ from icosa.ir.types import Bounds
 type RecordName = Literal["inputs", "outputs", "states"]
 
 
-class Live(NamedTuple):
+@dataclass(frozen=True)
+class Live:
     """Only the first `count` elements of each row of `row_size` need be computed, or read by a reduction."""
 
     count: View

@@ -77,13 +77,12 @@ def test_the_avx512_code_passes_its_audit(rng):
 
 
 def test_a_count_of_rows_at_run_time_in_parts(rng, tmp_path, monkeypatch):
-    """Each map is emitted as its parts, one after the other, with the count as a value."""
+    """Each map is emitted as its parts, one after the other."""
     construct, emit = TiledKernel.__init__, TiledKernel.emit
 
     def emit_parts(self, machine, constant, tile):
-        count = machine.code.index(len(tile.rows))
         with machine.code.loop(self.parts) as part:
-            emit(self, machine, constant, Tile(tile.rows[:2], tile.scratch, part, count))
+            emit(self, machine, constant, Tile(tile.rows, tile.scratch, part, tile.count))
 
     monkeypatch.setattr(TiledKernel, "__init__", lambda self, node, _, rows: construct(self, node, 3, rows))
     monkeypatch.setattr(TiledKernel, "emit", emit_parts)

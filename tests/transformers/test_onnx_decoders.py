@@ -10,9 +10,9 @@ import icosa
 VOCABULARY, HEADS, WIDTH, LONGEST = 50, 2, 16, 12
 
 
-def decoder(path, rng, is_causal=True, mixes=False):
+def decoder(path, rng, is_causal=True, mixes=False, is_fused=False):
     """One layer, spelled as exporters spell it: the mask and the shapes are worked out at run time."""
-    g = Graph()
+    g = Graph(23)
     tokens, positions = (g.input(name, "tokens", dtype=np.int64) for name in ("input_ids", "position_ids"))
     mask = g.input("attention_mask", "total", dtype=np.int64)
     past = [g.input(f"past_key_values.0.{name}", HEADS, "past", WIDTH) for name in ("key", "value")]
@@ -32,13 +32,16 @@ def decoder(path, rng, is_causal=True, mixes=False):
     scores = g.MatMul(g.Mul(heads(), 0.5), g.Mul(g.Transpose(keys, perm=[0, 1, 3, 2]), 0.5))
     weights = g.Softmax(g.Add(scores, g.Where(is_seen, 0.0, -np.inf)))
     attended = g.MatMul(g.Where(g.IsNaN(weights), 0.0, weights), values)
+    if is_fused:
+        attended, keys, values = g.Attention(heads(), heads(), heads(), "", *past, is_causal=1, results=3)
     y = g.Add(x, g.Reshape(g.Transpose(attended, perm=[0, 2, 1, 3]), [0, 0, 32]))
     outputs = {"present.0.key": keys, "present.0.value": values}
     return g.save(path, logits=g.MatMul(y, rng.normal(size=(32, VOCABULARY))), **outputs)
 
 
-def test_it_gives_the_scores_of_onnx_runtime(tmp_path, rng):
-    model, tokens = decoder(tmp_path / "m.onnx", rng), rng.integers(VOCABULARY, size=LONGEST)
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_it_gives_the_scores_of_onnx_runtime(tmp_path, rng, is_fused):
+    model, tokens = decoder(tmp_path / "m.onnx", rng, is_fused=is_fused), rng.integers(VOCABULARY, size=LONGEST)
     (tmp_path / "config.json").write_text(f'{{"n_positions": {LONGEST}}}')
     session, oracle = icosa.load(served(tmp_path / "m.icosa", model)), onnxruntime.InferenceSession(model)
     keys = values = np.zeros((1, HEADS, 0, WIDTH), np.float32)

@@ -102,13 +102,19 @@ def _scores(node: Node, length: int, depth: int = 0) -> Iterator[Scores]:
                     yield from before(x)
 
 
-def _is_nan_test(condition: Node, x: Node) -> bool:
+def _is_guard(node: Node) -> bool:
+    """Whether it only replaces the weights of a row that sees no key, as exporters do."""
+    if node.op != "select":
+        return False
+    condition, _, x = node.inputs
+    if condition.data is not None:
+        return not condition.array.any() and x.shape == node.shape
     return condition.op == "sub" and condition.inputs[1].op == "equal" and condition.inputs[1].inputs == (x, x)
 
 
 def _softmax_input(node: Node) -> Node | None:
-    """The x of which `node` is the softmax along the last axis. Exporters guard a row with no key against NaN."""
-    while node.op == "reshape" or (node.op == "select" and _is_nan_test(node.inputs[0], node.inputs[2])):
+    """The x of which `node` is the softmax along the last axis."""
+    while node.op == "reshape" or _is_guard(node):
         node = node.inputs[-1]
 
     def reduces(total: Node, op: str, x: Node) -> bool:
