@@ -64,6 +64,7 @@ def random_program(seed):
     outputs = {f"fitted{i}": node for i, node in enumerate(fitted)}
     values += fitted
     primitives = [op for op in OPS.values() if op.bounds and not op.name.endswith("_map")]
+    primitives = [op for op in primitives if op.name not in ("key_scores", "value_sum")]  # tests/transformers has those
     for op in 4 * [op for op in primitives if op.name not in FITTED]:
         for _ in range(3000):
             operands = [values[i] for i in rng.integers(len(values), size=op.operands or 2)]

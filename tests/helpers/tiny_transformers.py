@@ -3,6 +3,11 @@
 import torch
 import transformers
 
+from icosa.frontend.source import open_source
+from icosa.ir.artifact.container import Artifact
+from icosa.pipeline import Pipeline
+from icosa.serving.session import Session
+
 VOCABULARY, LONGEST = 61, 40
 SIZES = {
     "vocab_size": VOCABULARY,
@@ -27,3 +32,9 @@ def saved(folder, name, **settings):
             weights.add_(torch.randn_like(weights) * (0.2 if weights.ndim > 1 else 0.1))
     model.save_pretrained(folder)
     return model
+
+
+def on_reference(folder):
+    """The folder's served program, without the time of compile's checks and of machine code."""
+    pipeline = Pipeline(open_source(folder))
+    return Session(Artifact(pipeline.lowered(pipeline.snaps()).program, {}), "reference")

@@ -8,7 +8,7 @@ import torch
 from onnx_exports import checked, run, start
 from safetensors.torch import save_file
 from support import relative_error, served
-from tiny_transformers import LONGEST, VOCABULARY, saved
+from tiny_transformers import LONGEST, VOCABULARY, on_reference, saved
 
 import icosa
 from icosa.backends import targets
@@ -81,14 +81,14 @@ def test_onnx_gives_the_references_integers(sentences):
 
 def test_a_classifier_whose_positions_follow_its_tokens(tmp_path):
     model = saved(tmp_path, "RobertaForSequenceClassification", num_hidden_layers=1, pad_token_id=1, num_labels=9)
-    session = icosa.load(served(tmp_path / "m.icosa", tmp_path, backend="reference"), "reference")
+    session = on_reference(tmp_path)
     assert session.interface.longest == LONGEST - 2
     assert relative_error(session.run(FEEDS)["logits"], np.array(alone(model))) < 0.03
 
 
 def test_each_token_has_its_row_and_a_hole_in_the_mask_hides_one(tmp_path):
     model = saved(tmp_path, "MPNetModel", num_hidden_layers=1, pad_token_id=1)  # it has a bias for each distance
-    session = icosa.load(served(tmp_path / "m.icosa", tmp_path, backend="reference"), "reference")
+    session = on_reference(tmp_path)
     mask = MASK & (np.arange(LONGEST - 2) != 2)
     with torch.no_grad():
         expected = model(torch.as_tensor(TOKENS), torch.as_tensor(mask))[0].numpy() * mask[..., None]
