@@ -18,6 +18,7 @@ def run(monkeypatch, capsys, tmp_path, small_lm):
     """Runs a command in a folder of samples. Gives its exit code, stdout and stderr."""
     shutil.copytree(small_lm, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("icosa.status.LOG_SECONDS", 3600)  # on a slow machine, progress would join the messages
     for name, write in {
         "relu": lambda g, x: g.Relu(x),
         "softmax": lambda g, x: g.Softmax(x),

@@ -55,7 +55,7 @@ def test_a_draft_sheet_gives_a_candidate_whose_gap_is_the_real_artifacts(files):
     served = icosa.load(files / "m.icosa").run({"x": x})["output"]
     expected = relative_error(served, classifier()(torch.from_numpy(x)).detach().numpy())
     assert manifest["export_gap"]["relative_rms"] == pytest.approx(expected, rel=1e-3)
-    assert [gap["kind"] for gap in manifest["gaps"]] == ["snap", "snap", "table"]
+    assert [gap["kind"] for gap in manifest["gaps"]] == ["snap", "snap", "table", "table"]
 
 
 def test_scores_with_labels_are_those_of_the_two_models(files, tmp_path):
