@@ -153,8 +153,8 @@ class _Stored(Artifact):
                 raise IcosaError(f"it has format {stored}, and this version reads up to {FORMAT}: upgrade icosa")
             self.stored_format, self.manifest = stored, header["manifest"]
             views = {key: _tensor_view(memoryview(content)[data_start:], entry) for key, entry in entries.items()}
-            self._stored_text: str = header["ir"] if stored == 1 else inflated(views.pop(_TEXT)).decode()
-            self._bundle = None if stored == 1 else views.pop(_BUNDLE)
+            self._stored_text: str = header["ir"] if "ir" in header else inflated(views.pop(_TEXT)).decode()
+            self._bundle = views.pop(_BUNDLE, None)
         self.extras = {key: x.copy() for key, x in views.items() if not key.startswith("@")}
         self._unbundled = {key: x for key, x in views.items() if key.startswith("@")}
         if stored == FORMAT:  # the file already holds the text
