@@ -35,7 +35,8 @@ fair: $(VENV)/installed
 wheels:
 	rm -rf build/wheels
 	$(PYTHON) -m pip download --quiet --dest build/wheels --no-deps --constraint constraints.txt --only-binary :all: \
-		--python-version 3.12 --platform manylinux_2_28_x86_64 --platform manylinux_2_17_x86_64 capstone lark lief
+		--python-version 3.12 --platform manylinux_2_28_x86_64 --platform manylinux_2_17_x86_64 \
+		capstone charset-normalizer lark lief xxhash
 
 gpu: PYTHON = python3
 gpu:
