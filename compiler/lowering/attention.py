@@ -22,7 +22,7 @@ ERROR = 2.0**-6.4  # the most by which a weight is off, relative to itself
 _WORD = (-(1 << 31) + 1, (1 << 31) - 1)
 _MOST_PRODUCT_BITS = 12  # of a query or a key: more of either would make scores slower
 _SCORE_BITS = 7  # after the point
-_SCORE_SPARE_BITS = 3  # by which a score is kept below the bias that hides a key
+_LARGEST_SCORE, _LARGEST_BIAS = 1 << 27, 1 << 29  # so that a bias can hide any key
 _TABLE_SIZE = 16 << _SCORE_BITS  # a key this far below the best has no weight
 _CODE_BITS = FRACTION_BITS + TOP_LEVEL.bit_length()  # of a table's word: the weight as a float, below its value
 _VALUE_BITS = WIDTH - _CODE_BITS - 1  # of that value, after the point
@@ -132,9 +132,9 @@ def _exponentials() -> Array:
     return np.append((np.rint(weights * 2**_VALUE_BITS).astype(int) << _CODE_BITS) + codes, 0)
 
 
-def _fixed(m: Node, e: Node, spare_bits: int) -> Node:
-    """`m * 2^e` as a score. It stops growing at `spare_bits` below the width of `m`."""
-    return shifted_down(m, build.maximum(-_SCORE_BITS - e, spare_bits))
+def _fixed(m: Node, e: Node, limit: int) -> Node:
+    """`m * 2^e` as a score of at most `limit` in size. It is never larger than `m`."""
+    return build.clamp(shifted_down(m, -_SCORE_BITS - e), -limit, limit)
 
 
 def _scores(query: Scaled, keys: Cache, bias: Scaled, cap: float) -> Node:
@@ -145,8 +145,8 @@ def _scores(query: Scaled, keys: Cache, bias: Scaled, cap: float) -> Node:
     if cap:
         capped = arithmetic.times_constant(functions.tanh(Scaled(sums, e, UNKNOWN)), cap).normal
         sums, e = capped.m, capped.e
-    scores = _fixed(sums, e, _SCORE_SPARE_BITS)
-    return scores if bias.is_zero else scores + _fixed(bias.normal.m, bias.normal.e, 1)
+    scores = _fixed(sums, e, _LARGEST_SCORE)
+    return scores if bias.is_zero else scores + _fixed(bias.normal.m, bias.normal.e, _LARGEST_BIAS)
 
 
 def attend(node: Node, query: Scaled, keys: Cache, values: Cache, bias: Scaled, count: Node) -> Scaled:
