@@ -119,7 +119,7 @@ def quantised(tmp_path, rng):
 @pytest.mark.parametrize("zero_point", [np.int8(0), np.int8(-20), np.uint8(128)], ids=repr)
 def test_an_int8_output_is_scored_as_numbers(quantised, compiled, plant, rng, zero_point):
     model, data = quantised(zero_point), {"x": rng.normal(size=(ROWS, 32))}
-    gap = compiled(model, data, calibration="none").manifest["export_gap"]
+    gap = compiled(model, data, calibration="none", precision="pair", waive="export-gap:pairs").manifest["export_gap"]
     assert gap["agreement"]["y"] < 0.5
     assert gap["outputs"]["y"]["balanced_rms"] < 0.12
     plant(lambda y: np.full_like(y, zero_point))
@@ -140,7 +140,7 @@ def test_a_class_is_right_or_wrong_however_near_its_number(tmp_path, compiled, p
 def test_with_no_data_the_artifact_is_unmeasured(tmp_path, compiled, rng):
     g = Graph()
     model = g.save(tmp_path / "m.onnx", g.MatMul(g.input("x", 64), rng.normal(size=(64, 32))))
-    report = compiled(model)
+    report = compiled(model, precision="pair")
     check = report.manifest["made_up_check"]
     assert icosa.inspect(tmp_path / "m.icosa")["status"] == "unmeasured"
     assert check["error"] < 0.01 < 0.05 < check["error_with_snapping"] < 0.15

@@ -17,7 +17,8 @@ from icosa.pipeline import Pipeline
 @pytest.mark.parametrize("op", ["GRU", "LSTM"])
 def test_parity_splits_the_gap(tmp_path, rng, op):
     model = decoder(tmp_path / "m.onnx", rng, op)
-    report = icosa.parity(served(tmp_path / "m.icosa", model), model, data=decoder_inputs(rng, 24)).measured
+    artifact = served(tmp_path / "m.icosa", model, precision="pair")
+    report = icosa.parity(artifact, model, data=decoder_inputs(rng, 24)).measured
     rounding, kernel, total = (report[part]["relative_rms"] for part in ("weight_rounding", "kernel", "end_to_end"))
     assert report["comparator"] == "ONNX Runtime"
     assert 0 < 5 * kernel < rounding == pytest.approx(total, rel=0.1)
