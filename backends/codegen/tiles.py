@@ -31,7 +31,7 @@ type Records = Callable[[Value], Mapping[str, Memory]]  # the caller's, for a to
 
 
 class _Tile(NamedTuple):
-    count: Value
+    size: Value  # in tokens
     first_output: Value  # the outputs of earlier tokens are not wanted
 
 
@@ -78,17 +78,17 @@ class _Tiles:
 
     def _first_token(self, region: Region, stage: Stage, tile: _Tile) -> Value:
         is_for_outputs = not region.turn and self.stages.for_outputs.issuperset(stage.steps)
-        return tile.first_output if is_for_outputs else tile.count.code.index(0)
+        return tile.first_output if is_for_outputs else tile.size.code.index(0)
 
     def _do(self, region: Region, stage: Stage, tile: _Tile, memories: Records, part: Value, parts: int) -> None:
         """One of that many parts of a stage. `memories` gives all those of a token."""
         code, first = part.code, self._first_token(region, stage, tile)
         if stage.is_map:
-            with code.when(first < tile.count):
+            with code.when(first < tile.size):
                 frame_size = self.frame_size * region.is_tiled
-                self.units.call_map(stage.steps, memories(first), frame_size, tile.count - first, part)
+                self.units.call_map(stage.steps, memories(first), frame_size, tile.size - first, part)
             return
-        with code.loop(tile.count, parts, first + part) as token:
+        with code.loop(tile.size, parts, first + part) as token:
             own = memories(token)
             for unit in stage.units:
                 if region.turn or unit[0] not in self.stages.for_outputs or first is tile.first_output:
@@ -128,15 +128,15 @@ class _Tiles:
             if stage not in self.jobs:
                 self._do(region, stage, tile, partial(self._memories, data, arena, part=zero), zero, 1)
                 continue
-            tokens, parts = tile.count - self._first_token(region, stage, tile), self._parts(stage)
+            tokens, parts = tile.size - self._first_token(region, stage, tile), self._parts(stage)
             self.team.share(data, arena, self.jobs[stage], parts if stage.is_map else tokens.minimum(parts))
 
     def _run(self, region: Region, tile: _Tile, records: Records) -> None:
-        code = tile.count.code
+        code = tile.size.code
         data, arena = code.pointers[:2]
         for word, value in enumerate(tile):
             arena.store(self.bounds_at + word, value.resized(32))
-        with code.loop(tile.count) as token:
+        with code.loop(tile.size) as token:
             own, addresses = {FRAME: self._frame(arena, token), **records(token)}, self._addresses(arena, token)
             for number, name in enumerate(_LISTED):
                 addresses.store(number, own[name].address())
@@ -156,7 +156,7 @@ class _Tiles:
         count = code.index(emitter(zero).scalar(turn.operands[0]))
         with code.loop(count, TILE) as first:
             tile = _Tile((count - first).minimum(TILE), zero)
-            with code.loop(tile.count) as token:
+            with code.loop(tile.size) as token:
                 emitter(token).store_scalar(turn, (first + token).resized(32))
             self._run(region, tile, lambda _: records)
 
@@ -194,22 +194,22 @@ class _Tiles:
             with code.when(left.value > 0), code.repeat() as again:
                 tile = self._next_tile(left.value, emitter)
                 yield tile, emitter
-                input_at.advance(_strides(tile.count, input_stride))
-                output_at.advance(_strides(tile.count, output_stride))
-                left.advance(-tile.count)
+                input_at.advance(_strides(tile.size, input_stride))
+                output_at.advance(_strides(tile.size, output_stride))
+                left.advance(-tile.size)
                 again.value = left.value > 0
 
     def emit(self, code: Code) -> None:
         _, mode, input_stride, _ = code.integers
         with self._tiles(self.make_machine(code)) as (tile, emitter):
-            with code.loop(tile.count) as token:
+            with code.loop(tile.size) as token:
                 entry.take_floats(emitter(token), mode)
             for region in self.stages.regions:
                 if region.turn:
                     self._run_loop(region, emitter(code.index(0)).memories)
                 else:
                     self._run(region, tile, lambda token: emitter(token).memories)
-            with code.loop(tile.count, 1, tile.first_output) as token:
+            with code.loop(tile.size, 1, tile.first_output) as token:
                 step = emitter(token)
                 entry.sample(step, mode, step.memories["inputs"] + input_stride)
                 entry.give_floats(step, mode)
