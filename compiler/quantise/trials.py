@@ -17,6 +17,8 @@ from icosa.measure.rows import Rows
 from icosa.quantise.weights import Quantised
 
 _SCALED_LIMITS = ("loss", "top1", "relative_rms", "noise_band")
+_FEWEST_CLOSE_ROWS = 8
+_FLIP_MARGIN = 2  # a few flips in a few hundred rows may well be twice as many as expected
 
 
 @dataclass(frozen=True)
@@ -42,18 +44,24 @@ class Outcome:
         if "kl" in figures and "loss" in figures:  # the gap in loss that is expected, without the luck of these rows
             figures = figures | {"loss": figures["loss"] | {"gap": figures["kl"]["mean"] / math.log(2)}}
         is_over = any(x.rule == "export-gap" for x in gap.findings(figures, tighter))
-        return not is_over and self.flips <= tighter["top1"] * share
+        return not is_over and _FLIP_MARGIN * self.flips <= tighter["top1"]
 
 
 def _expected_flips(before: Array, after: Array) -> float:
-    """Tries each row's change in its winner's lead on every row's lead, which is steadier than counting flips."""
+    """The share of top classes that errors of this size would change, which is steadier than counting those that did.
+
+    Few rows have a lead as small as an error, so leads are taken to be spread evenly up to that of the closest tenth.
+    """
     before, after = (distance.finite(x).reshape(-1, x.shape[-1]).astype(np.float64) for x in (before, after))
     if distance.holds_shares(before):
         before, after = (np.log(x.clip(1e-30)) for x in (before, after))
     top_two = np.argpartition(before, -2)[:, -2:]
     old, new = (np.diff(np.take_along_axis(x, top_two, 1)).ravel() for x in (before, after))
-    leads_overturned = np.sort(old).searchsorted(np.abs(new - old))
-    return float(leads_overturned.mean() / len(old) / 2)  # half of the changes widen a lead
+    leads, changes = np.sort(old), np.abs(new - old)
+    closest = min(len(leads), max(_FEWEST_CLOSE_ROWS, len(leads) // 10))
+    evenly = closest * np.minimum(1, changes / max(leads[closest - 1], np.finfo(float).tiny))
+    overturned = np.maximum(leads.searchsorted(changes), evenly)
+    return float(overturned.mean() / len(leads) / 2)  # half of the changes widen a lead
 
 
 def _class_scores(interface: Interface, kinds: Mapping[str, Kind], rows: Rows, outputs: Mapping[str, Array]) -> str:
