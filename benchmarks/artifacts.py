@@ -29,7 +29,7 @@ def compiled(factory: Callable[..., torch.nn.Module], *arguments: float) -> Path
         for stale in folder.glob(f"{name}@*"):
             stale.unlink()
         torch.manual_seed(0)
-        icosa.compile(factory(*arguments), path, policy="integer")
+        icosa.compile(factory(*arguments), path, policy="integer", precision="pair")
     return path
 
 

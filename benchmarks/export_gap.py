@@ -33,6 +33,7 @@ SNAPS = {
 def measure(name: str, model: object, folder: Path, **options: object) -> None:
     """On the last three quarters of the held-out text, so that the first can calibrate."""
     artifact, start = folder / "model.icosa", time.perf_counter()
+    options = {"precision": "pair", **options}
     report = icosa.compile(
         model, artifact, data=folder / "judged.txt", policy="integer", waive="export-gap:a trial", **options
     )

@@ -108,6 +108,7 @@ def _artifact(folder: Path, arm: Arm, seed: int, steps: int) -> Path:
         data = {"data": folder / "held-out.txt", "fresh": folder / "fresh.txt"}
         options: dict[str, Any] = {
             "calibration": "none" if "snap" in (arm.options or {}) else text,
+            "precision": "pair",
             **data,
             **(arm.options or {}),
         }

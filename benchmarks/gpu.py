@@ -58,7 +58,7 @@ def _run(seconds: int, *command: str | Path) -> dict[str, Any]:
 def _sanitize(folder: Path) -> dict[str, Any]:
     """The example takes the narrow schedule, and the two maps the wide one."""
     for name, kind in (("static", nn.RoutedLinear), ("top-k", nn.TopKLinear)):
-        icosa.compile(kind(1024, 2048), folder / name, policy="integer")
+        icosa.compile(kind(1024, 2048), folder / name, policy="integer", precision="pair")
     program = [sys.executable, "-c", _EXERCISE, *(folder / name for name in ("example", "static", "top-k"))]
     # cuda-bindings looks up every driver symbol that it knows, and each miss would count as an error.
     sanitizer = "compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no"

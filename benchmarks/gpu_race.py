@@ -93,7 +93,13 @@ class _Chain(torch.nn.Module):
 
 def wide_map(folder: Path) -> dict[str, Any]:
     """A quarter-routed map against dense ones of equal shape."""
-    icosa.compile(_Chain(), folder / "map.icosa", (torch.zeros(2, 1), torch.zeros(2, MAP_WIDTH)), policy="integer")
+    icosa.compile(
+        _Chain(),
+        folder / "map.icosa",
+        (torch.zeros(2, 1), torch.zeros(2, MAP_WIDTH)),
+        policy="integer",
+        precision="pair",
+    )
     session, placed = icosa.load(folder / "map.icosa", "cuda"), {"device": DEVICE, "dtype": torch.bfloat16}
     dense = torch.randn(MAP_WIDTH, MAP_WIDTH, **placed) / MAP_WIDTH**0.5
     nibbles = torch.randint(256, (MAP_WIDTH, MAP_WIDTH // 2), dtype=torch.uint8, device=DEVICE)

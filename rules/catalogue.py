@@ -42,8 +42,8 @@ RULES = {
             "A float checkpoint is no violation; an op with no such lowering is.",
             "replace the op, or compute it outside the model",
             "python",
-            "x.abs() ** x.amax(1, keepdim=True)",
-            "x.abs() ** 1.5",
+            "torch.linalg.det(x[:, :4].reshape(-1, 2, 2))",
+            "x[:, 0] * x[:, 3] - x[:, 1] * x[:, 2]",
         ),
         Rule(
             "float-at-serving",

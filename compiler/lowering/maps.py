@@ -15,6 +15,7 @@ from icosa.ir import build
 from icosa.ir.encodings import cayley
 from icosa.ir.encodings.encoding import Product
 from icosa.ir.graph import Node, constant, make
+from icosa.ir.ops.contraction import MOST_TERMS
 from icosa.lowering import arithmetic, map_inputs
 from icosa.lowering.activations import snapped_blocks
 from icosa.lowering.scaled import SMALLEST, WIDTH, Scaled, offset, shifted_down
@@ -114,10 +115,19 @@ def lower_map(node: Node, x: Scaled, route: Node, weights: Encoded, activations:
 
 
 def lower_exact_map(node: Node, x: Scaled) -> Scaled:
-    """A small real map with a static route, as products at full width and their sums."""
-    rows, (groups, fan_in) = node.shape[0], node.route.shape
-    positions = (4 * node.route.array[..., None] + np.arange(4)).reshape(groups, 1, 4 * fan_in)
-    inputs = x.moved(lambda part: build.take(part, positions, 1))
+    """A small real map with a static route, as products at full width and their sums.
+
+    One that reads most of its input becomes a contraction, so that the rules still see a dense sum in what is served.
+    """
+    rows, (groups, fan_in), name = node.shape[0], node.route.shape, node.weights.name
+    positions = (4 * node.route.array[..., None] + np.arange(4)).reshape(groups, -1)
     weights = conjugate(node.weights.array).reshape(groups, -1, 4 * fan_in)
-    sums = arithmetic.total(arithmetic.times_constant(inputs, weights, name=node.weights.name), [3])
+    read, whole = node.attributes["fan_in"]
+    if 2 * read > whole and 4 * fan_in <= MOST_TERMS:
+        by_group = x.moved(lambda part: build.transpose(build.take(part, positions, 1), 1, 0, 2))
+        sums = arithmetic.matrix_product(by_group, Scaled.constant(weights.mT, name))
+        sums = sums.moved(lambda part: build.transpose(part, 1, 0, 2))
+    else:
+        by_weight = x.moved(lambda part: build.take(part, np.broadcast_to(positions[:, None], weights.shape), 1))
+        sums = arithmetic.total(arithmetic.times_constant(by_weight, weights, name=name), [3])
     return sums.moved(lambda part: build.reshape(part, rows, -1))

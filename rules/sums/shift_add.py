@@ -75,7 +75,7 @@ class _Mantissas:
     def __init__(self) -> None:
         self.values: dict[Node, _Mantissa] = {}
         self.operands: dict[Node, list[Node]] = {}  # of every node that passes sizes on
-        self.products: set[Node] = set()  # of two different activations
+        self.products: set[Node] = set()  # of two different activations, or of one and a matrix of weights
 
     def _product(self, node: Node, a: Node, b: Node) -> _Mantissa:
         lesser, greater = sorted((self.values[a], self.values[b]), key=lambda x: len(x.roots))
@@ -97,6 +97,9 @@ class _Mantissas:
             value = _Mantissa(own, 1)
         elif node.op == "reduce_sum" and len(operands) == 2:
             value = self._product(node, *operands)
+        elif node.op == "reduce_sum" and len(operands) == 1 and node.size > operands[0].size:  # each meets many weights
+            self.products.add(node)
+            value = _Mantissa(own, self.values[operands[0]].degree, has_product=True)
         else:
             value = _joined([self.values[x] for x in operands])
             if not node.elementwise and node.op not in ("reshape", "reduce_sum"):  # these are other elements
@@ -114,14 +117,14 @@ class _Mantissas:
         return [(x, elements.broadcast_from(x, node, places)) for x in self.operands[node]]
 
     def sums_products(self, total: Node, most: float) -> bool:
-        """Whether it adds more than `most` products, both of whose factors change from term to term."""
+        """Whether it adds more than `most` products, all of whose variable factors change from term to term."""
         pending = [(total.inputs[0], elements.summed_from(total, elements.samples(total)[-1])[0])]
         seen: set[Node] = set()
         for node, places in pending:
             if node not in seen and self.values[node].has_product:
                 seen.add(node)
                 steps = [(x, own) for x, own in self._steps(node, places) if len(np.unique(own)) > most]
-                if node in self.products and len(steps) == 2:
+                if node in self.products and len(steps) == len(self.operands[node]):
                     return True
                 pending += steps
         return False

@@ -118,11 +118,11 @@ def verdict(artifact, tmp_path):
     return broken_rules(icosa.lint(tmp_path / "bare.onnx"))
 
 
-def exported(tmp_path, write, after_map=False, batch="n"):
+def exported(tmp_path, write, after_map=False, batch="n", **options):
     g = Graph()
     x = g.input("x", 32, batch=batch)
     model = g.save(tmp_path / "m.onnx", write(g, routed(g, x) if after_map else x))
-    icosa.compile(model, tmp_path / "m.icosa", policy="integer")
+    icosa.compile(model, tmp_path / "m.icosa", policy="integer", **options)
     return verdict(tmp_path / "m.icosa", tmp_path)
 
 
@@ -141,7 +141,7 @@ def test_a_lawful_models_export_passes(tmp_path, case, after_map):
 @pytest.mark.parametrize("case", VERDICTS)
 def test_loops_contractions_and_caches_are_judged_in_an_export(tmp_path, case):
     write, expected = VERDICTS[case]
-    assert exported(tmp_path, write, batch=1) == expected
+    assert exported(tmp_path, write, batch=1, precision="pair") == expected
     assert icosa.lint(tmp_path / "m.onnx").ok == (not expected)
 
 
@@ -153,3 +153,8 @@ def test_a_contraction_by_rows_is_judged_alike(tmp_path, monkeypatch, terms, exp
 
 def test_the_export_of_a_lawful_artifact_of_format_1_passes(tmp_path):
     assert verdict(ROOT / "tests" / "format-1" / "model.icosa", tmp_path) == []
+
+
+def test_a_dense_map_that_is_served_exactly_does_not_pass(tmp_path, rng):
+    assert exported(tmp_path, lambda g, x: g.MatMul(x, rng.normal(size=(32, 3)))) == ["unverified"]
+    assert icosa.inspect(tmp_path / "m.icosa")["maps"]["snapped"][0]["precision"] == "exact"

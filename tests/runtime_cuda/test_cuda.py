@@ -50,7 +50,7 @@ def on_device(array):
 
 def test_the_compiler_chooses_the_schedule(artifact, tmp_path):
     assert [launch.blocks for launch in launches(artifact)] == [0]
-    wide = launches(served(tmp_path / "wide.icosa", nn.RoutedLinear(2048, 2048)))
+    wide = launches(served(tmp_path / "wide.icosa", nn.RoutedLinear(2048, 2048), precision="pair"))
     assert [launch.blocks for launch in wide] == [1, 32, 1]
 
 
@@ -132,7 +132,8 @@ def test_streams_that_outgrow_shared_memory_are_served_in_waves(tmp_path, rng, g
 def test_a_static_map_has_no_bank_conflicts_and_wastes_no_sector(tmp_path, monkeypatch):
     gpu = SimulatedGpu(monkeypatch)
     gpu.counts = counts = Counter()
-    icosa.load(served(tmp_path / "m.icosa", nn.RoutedLinear(256, 2048)), "cuda").run({"x": np.ones((1, 256))})
+    artifact = served(tmp_path / "m.icosa", nn.RoutedLinear(256, 2048), precision="pair")
+    icosa.load(artifact, "cuda").run({"x": np.ones((1, 256))})
     for access in (("shared", "load", 8), ("shared", "store", 8), ("global", "load", 16)):
         assert counts[*access, "cost"] == counts[*access, "least"] > 0
     assert counts["global", "load", 16, "cost"] * 32 == 4 * 512 * 16
