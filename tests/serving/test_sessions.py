@@ -53,7 +53,7 @@ def test_prompts_served_together_give_what_each_gives_alone(artifact, rng, many_
 )
 def test_threads_share_one_streams_wide_maps(tmp_path, many_cores, threads, kind, sizes, shape):
     x = torch.randn(1, *shape)
-    path = served(tmp_path / "m.icosa", kind(*sizes), x)
+    path = served(tmp_path / "m.icosa", kind(*sizes), x, precision="pair")
     expected = icosa.load(path, "reference").run({"x": x}, raw=True)
     for target in targets.host_targets():
         shares_a_row = target.name != "x86-64"  # the scalar kernel shares only whole rows
@@ -163,7 +163,8 @@ def test_a_top_k_keeps_its_order_only_where_that_shows(tmp_path):
 
 def test_a_policy_that_allows_the_multiplier_gives_the_same_bits(small_lm, artifact, tmp_path, monkeypatch):
     SimulatedGpu(monkeypatch, multiplier=True)
-    path = served(tmp_path / "m.icosa", small_lm / "checkpoint", policy="lawful-multiply", waive="no-sheet:a test")
+    options = {"policy": "lawful-multiply", "waive": "no-sheet:a test", "precision": "pair"}
+    path = served(tmp_path / "m.icosa", small_lm / "checkpoint", **options)
     for target in ("x86-64-v4", "x86-64", "aarch64", "sm_90"):
         report = icosa.audit(path, target)
         assert report.ok
