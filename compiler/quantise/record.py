@@ -21,7 +21,12 @@ from icosa.rules.sheet import array_hash
 
 _SHIFTS = ".shifts"
 _ENCODED = LEVELS | {EXTRA.name: EXTRA}
+_WIDEST_PLACE = 44
 _FLAGS = ("rounded", "wide", "by_group")
+
+
+def _short(place: str) -> str:
+    return place if len(place) <= _WIDEST_PLACE else f"...{place[3 - _WIDEST_PLACE :]}"
 
 
 def _cost(as_pairs: float, as_chosen: float, is_kl: bool) -> dict[str, Any]:
@@ -34,7 +39,7 @@ def _entry(site: Site, choice: Choice) -> dict[str, Any]:
     weights = choice.snaps[site.weights]
     level = weights.level
     entry = {
-        "place": site.place,
+        "place": _short(site.place),
         "weights": site.hash,
         "precision": level.name,
         "description": ", ".join([weights.description, *["embedding"] * bool(site.table)]),
@@ -44,7 +49,7 @@ def _entry(site: Site, choice: Choice) -> dict[str, Any]:
     if isinstance(weights, Encoded):
         reading = weights.reading
         entry |= {"codes": array_hash(weights.snapped.codes), "table": bool(site.table), "run": reading.basis.run}
-        entry |= {flag: getattr(reading, flag) for flag in _FLAGS}
+        entry |= {flag: True for flag in _FLAGS if getattr(reading, flag)}
     if (as_pairs := choice.damages.get(site)) is not None:
         entry["cost"] = _cost(as_pairs, expected_damage(as_pairs, level), choice.damage_is_kl)
     return entry

@@ -7,8 +7,6 @@ from typing import Any
 from icosa.ir.errors import printable
 from icosa.reports.formatting import counted, table_lines
 
-_WIDEST_PLACE = 44
-
 
 def _entries(maps: Mapping[str, Any]) -> list[dict[str, Any]]:
     """An artifact of format 1 records no choices, and has only pairs."""
@@ -42,10 +40,6 @@ def _bought(entry: Mapping[str, Any]) -> str:
     return " -> ".join(dict.fromkeys(form.format(cost[key]) for key in ("as_pairs", "as_chosen")))
 
 
-def _short(place: str) -> str:
-    return place if len(place) <= _WIDEST_PLACE else f"...{place[3 - _WIDEST_PLACE :]}"
-
-
 def precision_table(maps: Mapping[str, Any], most: int | None = None) -> Iterator[str]:
     """A line for each tensor of weights, or for the `most` largest."""
     entries = _entries(maps)
@@ -53,7 +47,7 @@ def precision_table(maps: Mapping[str, Any], most: int | None = None) -> Iterato
     has_costs = any("cost" in entry for entry in entries)
     rows = [["weights", "precision", "bytes", "weight error", "output error, from pairs"]]
     rows += [
-        [_short(entry["place"]), entry["description"], f"{entry['bytes']:,}", f"{entry['error']:.2%}", _bought(entry)]
+        [entry["place"], entry["description"], f"{entry['bytes']:,}", f"{entry['error']:.2%}", _bought(entry)]
         for entry in entries
         if entry["weights"] in largest
     ]
