@@ -47,7 +47,7 @@ from icosa.serving.session import Session, describe
 
 
 @dataclass(frozen=True)
-class _Quantised:
+class _Candidate:
     """The integer program, and the weights that it was lowered from."""
 
     choice: Choice
@@ -132,16 +132,16 @@ def _build(pipeline: Pipeline, datasets: Datasets, options: Options) -> tuple[Ar
     findings = _check_rules(pipeline, model_hash, datasets, options)
     datasets = datasets.laid_out(pipeline.batching.layout)
 
-    for quantised in _candidates(pipeline, datasets, options):
+    for candidate in _candidates(pipeline, datasets, options):
         say("building the machine code")
-        measured = _measure(pipeline, quantised, datasets.fresh, options)
+        measured = _measure(pipeline, candidate, datasets.fresh, options)
         if not measured.misses_bar:
             break
-    findings += _byte_limit_findings(quantised, findings, options.policy)
+    findings += _byte_limit_findings(candidate, findings, options.policy)
 
     findings = options.policy.judge([*findings, *measured.findings], RULES)
-    manifest = _manifest(pipeline, model_hash, quantised, measured, findings, options)
-    return Artifact(quantised.lowered.program, manifest, _extra_arrays(quantised, options)), findings
+    manifest = _manifest(pipeline, model_hash, candidate, measured, findings, options)
+    return Artifact(candidate.lowered.program, manifest, _extra_arrays(candidate, options)), findings
 
 
 def _check_output(output: files.PathLike, inputs: list[Any], force: bool) -> None:
@@ -172,13 +172,13 @@ def _check_rules(pipeline: Pipeline, model_hash: str, datasets: Datasets, option
     return findings
 
 
-def _byte_limit_findings(quantised: _Quantised, earlier: list[Finding], policy: Policy) -> list[Finding]:
+def _byte_limit_findings(candidate: _Candidate, earlier: list[Finding], policy: Policy) -> list[Finding]:
     """The rules counted every map as pairs, so the limits on bytes are checked again if any is finer."""
-    is_all_pairs = all(x.level is PAIR for x in quantised.choice.snaps.values())
-    if is_all_pairs or any(x.rule == "over-limit" for x in earlier):
+    is_all_pairs = all(x.level is PAIR for x in candidate.choice.snaps.values())
+    if is_all_pairs or any(x.rule == "over-limit" and "bytes" in x.message for x in earlier):
         return []
     note = "some maps are finer than pairs. With --data they get only what the bar needs; --precision pair is smallest"
-    return [replace(x, note=note) for x in byte_limit_findings(quantised.lowered.program, policy)]
+    return [replace(x, note=note) for x in byte_limit_findings(candidate.lowered.program, policy)]
 
 
 def _first_lowering(pipeline: Pipeline, snaps: Mapping[Node, Quantised], options: Options) -> Lowered:
@@ -189,13 +189,13 @@ def _first_lowering(pipeline: Pipeline, snaps: Mapping[Node, Quantised], options
     return lowered
 
 
-def _candidates(pipeline: Pipeline, datasets: Datasets, options: Options) -> Iterator[_Quantised]:
+def _candidates(pipeline: Pipeline, datasets: Datasets, options: Options) -> Iterator[_Candidate]:
     """The integer programs to try, from the smallest. There is only one unless the data can guide a choice."""
     sites, method = pipeline.sites(options.method), options.method
     has_data = datasets.held_out or datasets.calibration
     if not has_data or all(site.is_on_alphabet or method.fixed_level(site) is EXACT for site in sites):
         choice = without_data(pipeline.recognised, sites, method)
-        yield _Quantised(choice, _first_lowering(pipeline, choice.snaps, options), datasets.held_out)
+        yield _Candidate(choice, _first_lowering(pipeline, choice.snaps, options), datasets.held_out)
         return
 
     plain = Quantiser(method)
@@ -208,7 +208,7 @@ def _candidates(pipeline: Pipeline, datasets: Datasets, options: Options) -> Ite
     for choice in chooser.choices(options.bar):
         say("lowering to integers")
         calibration = record and record | {"rows": choice.calibration_rows, "kept": choice.is_calibrated}
-        yield _Quantised(choice, pipeline.lowered(choice.snaps, method.activations), held_out, calibration)
+        yield _Candidate(choice, pipeline.lowered(choice.snaps, method.activations), held_out, calibration)
 
 
 def _measure_gap(pipeline: Pipeline, session: Session, data: Data, options: Options) -> dict[str, Any]:
@@ -222,11 +222,11 @@ def _measure_gap(pipeline: Pipeline, session: Session, data: Data, options: Opti
     return comparison.figures() | comparator | {"saturated": session.saturated - saturated_before}
 
 
-def _measure(pipeline: Pipeline, quantised: _Quantised, fresh: Data | None, options: Options) -> _Measured:
+def _measure(pipeline: Pipeline, candidate: _Candidate, fresh: Data | None, options: Options) -> _Measured:
     """Builds and audits the machine code, and holds its gap to the bar."""
-    program, held_out = quantised.lowered.program, quantised.held_out
+    program, held_out = candidate.lowered.program, candidate.held_out
     start = partial(Session, Artifact(program, {"multiplier": options.allows_multiplier}), options.backend)
-    gaps, snaps, activations = quantised.lowered.gaps, quantised.choice.snaps, options.method.activations
+    gaps, snaps, activations = candidate.lowered.gaps, candidate.choice.snaps, options.method.activations
     if not held_out and not fresh:
         check = made_up.check(pipeline, snaps, activations, start)
         return _Measured(None, None, check, gaps, check.findings)
@@ -248,13 +248,13 @@ def _measure(pipeline: Pipeline, quantised: _Quantised, fresh: Data | None, opti
 def _manifest(
     pipeline: Pipeline,
     model_hash: str,
-    quantised: _Quantised,
+    candidate: _Candidate,
     measured: _Measured,
     findings: list[Finding],
     options: Options,
 ) -> dict[str, Any]:
-    program, check = quantised.lowered.program, measured.made_up_check
-    tied = sum(site.table.size for site in quantised.choice.sites if site.table and site.maps)
+    program, check = candidate.lowered.program, measured.made_up_check
+    tied = sum(site.table.size for site in candidate.choice.sites if site.table and site.maps)
     return {
         "icosa": version("icosa"),
         "status": artifact_status(findings, is_measured=check is None),
@@ -269,9 +269,9 @@ def _manifest(
         "layout": pipeline.batching.layout.to_json(),
         "labels": labels_of(pipeline.source.model),
         "hints": pipeline.source.hints.to_json(),
-        "maps": describe_maps(quantised.choice, options.method),
+        "maps": describe_maps(candidate.choice, options.method),
         "weights": usage.weight_counts(pipeline.recognised, tied) | {"bytes_by_target": bytes_read_by_target(program)},
-        "calibration": quantised.calibration,
+        "calibration": candidate.calibration,
         "bar": options.bar,
         "export_gap": measured.export_gap,
         "fresh_gap": measured.fresh_gap,
@@ -280,9 +280,9 @@ def _manifest(
     }
 
 
-def _extra_arrays(quantised: _Quantised, options: Options) -> dict[str, Array]:
+def _extra_arrays(candidate: _Candidate, options: Options) -> dict[str, Array]:
     """What the artifact carries beside its program: each map's scales, under its weights' hash, and the tokenizer."""
-    return scale_arrays(quantised.choice) | options.text.extras()
+    return scale_arrays(candidate.choice) | options.text.extras()
 
 
 def _write(artifact: Artifact, findings: list[Finding], output: files.PathLike, force: bool) -> CompileReport:

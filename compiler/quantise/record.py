@@ -1,6 +1,7 @@
 """What an artifact records of each map's weights, and those weights read back from it."""
 
 import math
+from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
@@ -25,6 +26,15 @@ _WIDEST_PLACE = 44
 _FLAGS = ("rounded", "wide", "by_group")
 
 
+def _keys(sites: list[Site]) -> dict[Site, str]:
+    """Names each site by its weights' hash. Equal weights may be served differently, so repeats are numbered."""
+    keys, seen = {}, Counter[str]()
+    for site in sites:
+        keys[site] = f"{site.hash}.{seen[site.hash]}" if seen[site.hash] else site.hash
+        seen[site.hash] += 1
+    return keys
+
+
 def _short(place: str) -> str:
     return place if len(place) <= _WIDEST_PLACE else f"...{place[3 - _WIDEST_PLACE :]}"
 
@@ -35,12 +45,12 @@ def _cost(as_pairs: float, as_chosen: float, is_kl: bool) -> dict[str, Any]:
     return {"measure": "kl" if is_kl else "relative_rms", "as_pairs": before, "as_chosen": after}
 
 
-def _entry(site: Site, choice: Choice) -> dict[str, Any]:
+def _entry(site: Site, key: str, choice: Choice) -> dict[str, Any]:
     weights = choice.snaps[site.weights]
     level = weights.level
     entry = {
         "place": _short(site.place),
-        "weights": site.hash,
+        "weights": key,
         "precision": level.name,
         "description": ", ".join([weights.description, *["embedding"] * bool(site.table)]),
         "bytes": math.ceil(site.blocks * level.bits / 8),
@@ -68,20 +78,20 @@ def describe_maps(choice: Choice, method: Method) -> dict[str, Any]:
         "trial_rows": choice.trial_rows,
         "snap": asdict(method.snap),
         "activations": method.activations,
-        "snapped": [_entry(site, choice) for site in choice.sites],
+        "snapped": [_entry(site, key, choice) for site, key in _keys(choice.sites).items()],
     }
 
 
 def scale_arrays(choice: Choice) -> dict[str, Array]:
     """Each map's scales and shifts, under its weights' hash. With its codes, they give the float weights it serves."""
     arrays: dict[str, Array] = {}
-    for site in choice.sites:
+    for site, key in _keys(choice.sites).items():
         weights = choice.snaps[site.weights]
         if not isinstance(weights, Encoded):
             continue
-        arrays[site.hash] = np.stack([weights.snapped.exponents, weights.snapped.gains]).astype(np.int16)
+        arrays[key] = np.stack([weights.snapped.exponents, weights.snapped.gains]).astype(np.int16)
         if (shifts := weights.reading.basis.shifts) is not None:
-            arrays[site.hash + _SHIFTS] = shifts
+            arrays[key + _SHIFTS] = shifts
     return arrays
 
 
@@ -90,8 +100,8 @@ def stored_snaps(artifact: Artifact, sites: list[Site]) -> dict[Node, Quantised]
     codes = {array_hash(node.array): node.array for node in artifact.program.nodes if node.dtype in ENCODINGS}
     entries = {entry["weights"]: entry for entry in artifact.manifest["maps"]["snapped"]}
     snaps: dict[Node, Quantised] = {}
-    for site in sites:
-        if not (entry := entries.get(site.hash)):
+    for site, key in _keys(sites).items():
+        if not (entry := entries.get(key) or entries.get(site.hash)):  # format 1 numbers no repeats
             if not site.maps:  # a table that is held in 16 bits
                 continue
             raise IcosaError("the model has the artifact's weights, but not in the same maps")
@@ -99,8 +109,9 @@ def stored_snaps(artifact: Artifact, sites: list[Site]) -> dict[Node, Quantised]
             snaps[site.weights] = Exact(site.weights)
             continue
         level = _ENCODED[entry.get("precision", PAIR.name)]
-        snapped = level.encoding.snapped_type(codes[entry["codes"]], *artifact.extras[site.hash].astype(np.int32))
-        basis = Basis(artifact.extras.get(site.hash + _SHIFTS), entry.get("run", 1))
+        scales = artifact.extras[entry["weights"]].astype(np.int32)
+        snapped = level.encoding.snapped_type(codes[entry["codes"]], *scales)
+        basis = Basis(artifact.extras.get(entry["weights"] + _SHIFTS), entry.get("run", 1))
         reading = Reading(basis, **{flag: entry.get(flag, False) for flag in _FLAGS})
         weights = Encoded(snapped, level, site.route, reading, entry.get("error", 0))
         snaps |= by_node(site, weights) if entry.get("table") else {site.weights: weights}

@@ -7,6 +7,8 @@ from typing import Any
 from icosa.ir.errors import printable
 from icosa.reports.formatting import counted, table_lines
 
+_NO_ERROR = 1e-5
+
 
 def _entries(maps: Mapping[str, Any]) -> list[dict[str, Any]]:
     """An artifact of format 1 records no choices, and has only pairs."""
@@ -25,10 +27,10 @@ def precision_summary(maps: Mapping[str, Any]) -> Iterator[str]:
         reason = "as asked"
     elif maps["trial_rows"]:
         reason = f"chosen against the bar on {counted(maps['trial_rows'], 'held-out row')}"
-    elif counts.keys() != {"pair"}:
-        reason = "the safe choice. With --data, each map gets only what the bar needs"
+    elif not counts.keys() <= {"pair", "exact"}:
+        reason = "the safe choice. Given enough rows with --data, each map gets only what the bar needs"
     else:
-        reason = "no weight needed more" if not any(entry["error"] > 1e-5 for entry in _entries(maps)) else "as asked"
+        reason = "as asked" if any(entry["error"] > _NO_ERROR for entry in _entries(maps)) else "no weight needed more"
     yield f"{', '.join(f'{count:,} {name}' for name, count in counts.most_common())}: {reason}"
 
 

@@ -39,6 +39,17 @@ def test_each_map_gets_what_it_needs_and_every_report_shows_it(tmp_path, rng):
         assert "| pair" in text
 
 
+def test_parity_tells_apart_equal_weights_that_are_served_differently(tmp_path, rng):
+    g, weights = Graph(), rng.normal(size=(96, 96))
+    loud, quiet = (g.Relu(g.MatMul(g.input(name, 96), weights)) for name in "xz")
+    model, artifact = g.save(tmp_path / "m.onnx", g.Add(loud, quiet)), tmp_path / "m.icosa"
+    data = {"x": rng.normal(size=(100, 96)), "z": rng.normal(size=(100, 96)) / 100}
+    icosa.compile(model, artifact, policy="integer", data=data)
+    parts = icosa.parity(artifact, model, data=data).measured
+    assert sorted(layer["precision"][:4] for layer in parts["layers"]) == ["full", "pair"]
+    assert parts["kernel"]["relative_rms"] < 0.005
+
+
 def test_a_looser_bar_takes_fewer_bytes(tmp_path, rng):
     model, policy = loud_and_quiet(tmp_path, rng), tmp_path / "loose.policy"
     data = {"x": rng.standard_normal((200, 96), np.float32)}
