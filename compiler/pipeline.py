@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 
 from icosa.frontend.source import Source
-from icosa.geometry.icosian.snap import Snap
 from icosa.ir import usage
 from icosa.ir.errors import IcosaError
 from icosa.ir.graph import CONST, Node, Program
@@ -129,9 +128,9 @@ class Pipeline:
         if missing := next((x for x in self.imported.nodes if x.op == CONST and x.data is None), None):
             raise IcosaError(f"the weights {missing.name} are missing: {self.source.name} only names them")
 
-    def snaps(self, snap: Snap | None = None) -> dict[Node, Quantised]:
+    def snaps(self) -> dict[Node, Quantised]:
         """Each map's weights, as they are served with no data."""
-        method = Method(snap=snap or Snap())
+        method = Method()
         return snaps_without_data(self.recognised, self.sites(method), method)
 
     def lowered(self, snaps: Mapping[Node, Quantised], activations: str = "integer") -> Lowered:

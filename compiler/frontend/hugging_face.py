@@ -54,7 +54,7 @@ def _examples(model: Any, length: int) -> dict[str, torch.Tensor]:
 
 
 def _load(folder: Path) -> Any:
-    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    transformers.logging.disable_progress_bar()
     with explained(f"cannot load {folder} with transformers"), quiet():
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         config.use_cache = False

@@ -12,7 +12,6 @@ from onnx.backend.test.loader import load_model_tests
 
 import icosa
 from icosa.frontend.source import Source
-from icosa.geometry.icosian.snap import Snap
 from icosa.ir.artifact.container import Artifact
 from icosa.ir.graph import evaluate
 from icosa.pipeline import Pipeline
@@ -99,7 +98,7 @@ class Case:
 
     @cached_property
     def program(self):
-        return self.pipeline.lowered(self.pipeline.snaps(Snap())).program
+        return self.pipeline.lowered(self.pipeline.snaps()).program
 
     def imported(self):
         """The float program's outputs, in order."""
