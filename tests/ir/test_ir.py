@@ -1,10 +1,8 @@
 import numpy as np
-import onnx
 import pytest
 from support import Graph
 
 import icosa
-from icosa.frontend.source import open_source
 from icosa.ir.artifact.container import Artifact
 from icosa.ir.errors import IRError
 from icosa.ir.graph import evaluate
@@ -36,12 +34,11 @@ def test_text_prints_back_unchanged():
 
 
 def test_every_stage_prints_back_unchanged_with_one_line_a_map(small_lm, tmp_path):
-    onnx.save(open_source(small_lm / "checkpoint").model, model := tmp_path / "m.onnx")
     for stage in PASSES:
-        text = icosa.show_ir(model, after=stage)
+        text = icosa.show_ir(small_lm / "checkpoint", after=stage)
         assert print_program(parse_program(text)) == text
         assert text.count("_map ") == (3 if stage in ("recognise", "lower") else 0)
-    icosa.compile(model, tmp_path / "m.icosa", policy="integer")
+    icosa.compile(small_lm / "checkpoint", tmp_path / "m.icosa", policy="integer")
     assert print_program(parse_program(icosa.show_ir(tmp_path / "m.icosa"))) == text
 
 

@@ -109,7 +109,7 @@ def test_the_reciprocal_of_infinity_is_zero(serve):
 
 def test_an_infinity_that_a_map_would_read_is_refused(serve, rng):
     x = np.where(np.arange(16) == 3, -np.inf, rng.normal(size=(2, 16)))
-    with pytest.raises(icosa.IcosaError, match="an infinity at .*, which a map would read"):
+    with pytest.raises(icosa.IcosaError, match=r"an infinity at .*, which a map would read"):
         serve(lambda g, x: g.MatMul(x, np.sign(rng.normal(size=(16, 16)))), x=x)  # plain pairs
 
 
