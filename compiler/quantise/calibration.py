@@ -3,8 +3,6 @@
 import math
 from collections.abc import Mapping
 
-from icosa.geometry.icosian.snap import SnappedMap
-from icosa.ir.encodings.encoding import Encoding
 from icosa.ir.types import Array
 from icosa.quantise.basis import MIXING_GAIN, Basis, Channels, mixing_helps_weights
 from icosa.quantise.moments import Moments
@@ -39,11 +37,5 @@ class CalibratedQuantiser(Quantiser):
 
     def _last_snap(self, site: Site, basis: Basis, level: EncodedLevel) -> Snapper:
         hessian = self._moments[site].hessian(basis) if site in self._moments else None
-        if hessian is None:
-            return self._plain_snap
         scales, passes = self._effort if level.parts == 1 else _EFFORTS[math.inf]  # the kernel's noise would hide more
-
-        def with_feedback(encoding: Encoding, weights: Array) -> SnappedMap:
-            return encoding.calibrated_snap(weights, hessian, self.method.snap, scales, passes)
-
-        return with_feedback
+        return self._feedback_snap(hessian, scales, passes)

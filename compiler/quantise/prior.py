@@ -10,8 +10,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from icosa.geometry.icosian.snap import SnappedMap
-from icosa.ir.encodings.encoding import Encoding
 from icosa.ir.graph import Node, Program
 from icosa.ir.types import F32, Array
 from icosa.measure.distance import relative_error
@@ -69,13 +67,7 @@ class _PriorQuantiser(Quantiser):
 
     def _last_snap(self, site: Site, basis: Basis, level: EncodedLevel) -> Snapper:
         hessian = self._moments[site].correlations(basis.run, _DAMPING) if site in self._moments else None
-        if hessian is None:
-            return self._plain_snap
-
-        def with_feedback(encoding: Encoding, weights: Array) -> SnappedMap:
-            return encoding.calibrated_snap(weights, hessian, self.method.snap, scales=1, passes=0)
-
-        return with_feedback
+        return self._feedback_snap(hessian, scales=1, passes=0)
 
 
 def _error(program: Program, snaps: Mapping[Node, Quantised], rows: Rows) -> float:

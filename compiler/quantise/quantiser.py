@@ -111,6 +111,12 @@ class Quantiser:
     def _plain_snap(self, encoding: Encoding, weights: Array) -> SnappedMap:
         return encoding.snap(weights, self.method.snap)
 
+    def _feedback_snap(self, hessian: Array | None, scales: int, passes: int) -> Snapper:
+        """A snap with error feedback, or the plain one for a map that has no Hessian."""
+        if hessian is None:
+            return self._plain_snap
+        return lambda encoding, weights: encoding.calibrated_snap(weights, hessian, self.method.snap, scales, passes)
+
     def _last_snap(self, site: Site, basis: Basis, level: EncodedLevel) -> Snapper:
         return self._plain_snap
 
